@@ -1,0 +1,1 @@
+"""A reverse-mode engine on NumPy."""

@@ -1,0 +1,1 @@
+"""Lightning recipes and the command-line programs. Only the programs are public."""
