@@ -1,0 +1,1 @@
+"""Native sources, and the code that builds them. Not installed."""

@@ -1,0 +1,113 @@
+#include "common/call.h"
+
+#include <torch/csrc/stable/ops.h>
+
+namespace fusezoo {
+namespace {
+
+// Indexed by DType.
+const int32_t kTorchDtypes[] = {aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
+                                aoti_torch_dtype_float32(), aoti_torch_dtype_float64(),
+                                aoti_torch_dtype_int32(),   aoti_torch_dtype_int64()};
+constexpr int64_t kSizes[] = {2, 2, 4, 8, 4, 8};
+
+int32_t device_type_of(const Tensor& tensor) {
+  int32_t type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
+  return type;
+}
+
+}  // namespace
+
+DType dtype_of(const Tensor& tensor) {
+  int32_t code;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  size_t index = 0;
+  while (index < std::size(kTorchDtypes) && kTorchDtypes[index] != code) ++index;
+  STD_TORCH_CHECK(index < std::size(kTorchDtypes), "fusezoo: no kernel takes this dtype");
+  return static_cast<DType>(index);
+}
+
+DType float_dtype_of(const Tensor& tensor) {
+  const DType dtype = dtype_of(tensor);
+  STD_TORCH_CHECK(dtype <= DType::kFloat64, "fusezoo: expected a float tensor, got an integer one");
+  return dtype;
+}
+
+int64_t size_of(DType dtype) { return kSizes[static_cast<int>(dtype)]; }
+
+Rows::Rows(const Tensor& tensor, int64_t dims) {
+  const Shape shape = tensor.sizes();
+  const int64_t rank = shape.size();
+  for (int64_t dim = 0; dim < rank; ++dim) (dim < rank - dims ? count : width) *= shape[dim];
+}
+
+void check_residual_dtypes(DType branch, DType stream) {
+  STD_TORCH_CHECK(branch == stream || (size_of(branch) == 2 && stream == DType::kFloat32),
+                  "fusezoo: the residual must have the input's dtype, or float32 over 16 bits");
+}
+
+TensorCall::TensorCall(const Tensor& on_device) : device_type_(device_type_of(on_device)) {
+  device = on_device.get_device_index();
+}
+
+void TensorCall::check(const Tensor& tensor, int64_t numel) const {
+  STD_TORCH_CHECK(device_type_of(tensor) == device_type_ && tensor.get_device_index() == device,
+                  "fusezoo: the tensors of one call must be on one device");
+  STD_TORCH_CHECK(tensor.numel() == numel, "fusezoo: expected a tensor of ", numel,
+                  " elements, got ", tensor.numel());
+}
+
+ConstArray TensorCall::input(const Tensor& tensor, int64_t numel) {
+  check(tensor, numel);
+  const Tensor& dense = tensor.is_contiguous()
+                            ? tensor
+                            : temporaries_.emplace_back(torch::stable::contiguous(tensor));
+  const ConstArray array{dense.const_data_ptr(), dtype_of(dense)};
+  note_buffer(array.data, numel * size_of(array.dtype), Access::kRead);
+  return array;
+}
+
+ConstArray TensorCall::input(const Tensor& tensor, int64_t numel, DType dtype) {
+  const ConstArray array = input(tensor, numel);
+  STD_TORCH_CHECK(array.dtype == dtype, "fusezoo: the dtypes of this call's tensors do not match");
+  return array;
+}
+
+ConstArray TensorCall::parameter(const OptionalTensor& tensor, int64_t numel) {
+  return tensor ? input(*tensor, numel, float_dtype_of(*tensor)) : ConstArray{};
+}
+
+Array TensorCall::in_place(const Tensor& tensor, int64_t numel, DType dtype) {
+  check(tensor, numel);
+  STD_TORCH_CHECK(tensor.is_contiguous() && dtype_of(tensor) == dtype,
+                  "fusezoo: a tensor written in place must be contiguous and of the right dtype");
+  const Array array{tensor.mutable_data_ptr(), dtype};
+  note_buffer(array.data, numel * size_of(dtype), Access::kUpdate);
+  return array;
+}
+
+Output TensorCall::output(Shape shape, DType dtype, bool wanted) {
+  if (!wanted) return {Tensor(), {nullptr, dtype}};
+  AtenTensorHandle handle;
+  // Null strides ask for a contiguous tensor.
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(shape.size(), shape.data(), nullptr,
+                                                  kTorchDtypes[static_cast<int>(dtype)],
+                                                  device_type_, device, &handle));
+  Tensor tensor(handle);
+  const Array array{tensor.mutable_data_ptr(), dtype};
+  note_buffer(array.data, tensor.numel() * size_of(dtype), Access::kFill);
+  return {std::move(tensor), array};
+}
+
+Output TensorCall::gradient_of(const OptionalTensor& parameter, bool wanted) {
+  return parameter ? output(parameter->sizes(), float_dtype_of(*parameter), wanted) : Output{};
+}
+
+void* TensorCall::scratch(int64_t bytes) {
+  Output memory = output({(bytes + 3) / 4}, DType::kFloat32);
+  temporaries_.push_back(std::move(memory.tensor));
+  return memory.array.data;
+}
+
+}  // namespace fusezoo

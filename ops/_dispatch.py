@@ -1,0 +1,77 @@
+"""The one place that chooses between an op's kernel and its reference."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fusezoo.ops import _native
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_transforms_active = torch._C._are_functorch_transforms_active
+
+
+def is_exporting() -> bool:
+    """Whether a graph is being recorded that has to run without fusezoo."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def use_kernel(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether a kernel may take these tensors. `first` decides the device.
+
+    A custom op gives silent zeros under forward AD and torch.func, so those get the reference.
+    """
+    device_type = "cpu" if first.is_cpu else first.device.type
+    if device_type not in _native.active:
+        if not torch.compiler.is_compiling():
+            _native.warn_if_missing(device_type)
+        return False
+    if type(first) not in _PLAIN_TYPES:
+        return False
+    for tensor in others:
+        if tensor is not None and type(tensor) not in _PLAIN_TYPES:
+            return False
+    return not (_transforms_active() or forward_ad._current_level >= 0 or is_exporting())
+
+
+def use_backward_kernel(first: Tensor, *others: Tensor | None) -> bool:
+    """As use_kernel, in a backward pass: `create_graph=True` needs the reference too."""
+    if torch.compiler.is_compiling():
+        return True
+    return not torch.is_grad_enabled() and use_kernel(first, *others)
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    """False where a call can skip its autograd.Function, and the cost of that."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def reference_gradients(
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+    grad_output: Tensor,
+) -> list[Tensor | None]:
+    """Differentiates `function(*inputs)` by autograd, inside a kernel op's backward pass."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep these partial derivatives, even where one input was computed from another.
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        output = function(*aliases)
+    sources = [alias for alias, want in zip(aliases, wanted, strict=True) if want]
+    found = iter(
+        torch.autograd.grad(
+            output,
+            sources,
+            grad_output,
+            create_graph=create_graph,  # type: ignore[arg-type]
+        )
+        if sources
+        else ()
+    )
+    return [next(found) if want else None for want in wanted]
