@@ -1,1 +1,5 @@
 """Optimizers."""
+
+from fusezoo.optim.merged_momentum import MergedMomentum
+
+__all__ = ["MergedMomentum"]

@@ -1,0 +1,30 @@
+"""The global gradient norm that the momentum update clips by."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from fusezoo.ops._momentum_shards import gather_over_shards, is_distributed, local, placed_like
+from fusezoo.ops.reference import merged_momentum as reference
+
+
+def gradient_norm(params: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
+    """The 2-norm of all `grads`, over all ranks where they are sharded."""
+    kinds: dict[Hashable, list[Tensor]] = {}
+    for param, given in zip(params, grads, strict=True):
+        grad = placed_like(given, param)
+        sharding = (grad.device_mesh, grad.placements) if is_distributed(grad) else None
+        kinds.setdefault((grad.device, sharding), []).append(grad)
+
+    norms = []
+    for alike in kinds.values():
+        norm = reference.total_norm([_stored_values(local(grad)) for grad in alike])
+        norms.append(gather_over_shards(norm, alike[0]) if is_distributed(alike[0]) else norm)
+    return reference.total_norm(norms)
+
+
+def _stored_values(grad: Tensor) -> Tensor:
+    if grad.layout != torch.strided:
+        grad = grad.to_sparse().coalesce().values()
+    return torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad

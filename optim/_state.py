@@ -1,0 +1,66 @@
+"""What MergedMomentum keeps for each parameter, and how it reads a stored copy of that."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusezoo.ops._momentum_shards import placed_like
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+VELOCITY = "momentum_buffer"  # torch.optim.SGD's name, so that state dicts move both ways
+MASTER = "master_param"
+
+
+def _wants_master(param: Tensor, group: Group) -> bool:
+    return bool(group["master_weights"]) and param.dtype in (torch.float16, torch.bfloat16)
+
+
+def _dtype_and_device(param: Tensor, group: Group) -> tuple[torch.dtype, torch.device]:
+    device = torch.device("cpu") if group["offload"] else param.device
+    return torch.promote_types(param.dtype, torch.float32), device
+
+
+def _new(param: Tensor, group: Group, values: Tensor | None = None) -> Tensor:
+    """A tensor of state in the parameter's own memory order, which is what the kernels need."""
+    dtype, device = _dtype_and_device(param, group)
+    tensor = torch.zeros_like(param, dtype=dtype, device=device)
+    return tensor if values is None else tensor.copy_(values)
+
+
+def completed(state: State, param: Tensor, group: Group) -> State:
+    """`state` with what a step needs, also after the parameter has changed dtype or device."""
+    if group["momentum"] != 0 and state.get(VELOCITY) is None:
+        state[VELOCITY] = _new(param, group)
+    if not _wants_master(param, group):
+        state.pop(MASTER, None)
+    elif state.get(MASTER) is None:
+        state[MASTER] = _new(param, group, param)
+    for key in (VELOCITY, MASTER):
+        tensor = state.get(key)
+        if tensor is not None and (tensor.dtype, tensor.device) != _dtype_and_device(param, group):
+            state[key] = _new(param, group, tensor)
+    return state
+
+
+@torch.no_grad()
+def restored(stored: State, param: Tensor, group: Group, name: str) -> State:
+    """A checked copy of `stored`, at full precision and sharing no memory with it."""
+    state = {key: deepcopy(item) for key, item in stored.items() if key not in (VELOCITY, MASTER)}
+    for key in (VELOCITY, MASTER) if _wants_master(param, group) else (VELOCITY,):
+        values = stored.get(key)
+        if values is None:
+            continue
+        if not isinstance(values, Tensor):
+            raise TypeError(f"{key} of {name} must be a tensor, got {type(values).__name__}")
+        if values.shape != param.shape:
+            raise ValueError(
+                f"{key} of {name} must have shape {tuple(param.shape)}, got {tuple(values.shape)}"
+            )
+        if values.layout != torch.strided:  # SGD keeps the velocity of a sparse gradient sparse
+            values = values.to_dense()
+        state[key] = _new(param, group, placed_like(values, param))
+    return state
