@@ -1,0 +1,5 @@
+defaults:
+  - momentum
+  - _self_
+
+_target_: torch.optim.SGD

@@ -1,0 +1,1 @@
+"""A character-level GPT, on stock or fused layers."""

@@ -1,0 +1,63 @@
+"""Hydra's `key=value` arguments: merging them, quoting paths in them, explaining their errors."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+
+from fusezoo.recipes.errors import one_line
+from fusezoo.recipes.settings import unknown_key
+
+_PATH_KEYS = ("data.path", "run_dir")
+_SWEEP_FLAGS = ("-m", "--multirun")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def merge_overrides(earlier: Sequence[str], later: Sequence[str]) -> list[str]:
+    replaced = {key_of(override) for override in later}
+    return [*(override for override in earlier if key_of(override) not in replaced), *later]
+
+
+def prepare_arguments(arguments: Sequence[str]) -> list[str]:
+    """Accept what Hydra would not: `--multirun` between settings, and any path unquoted."""
+    sweep = ["--multirun"] if any(argument in _SWEEP_FLAGS for argument in arguments) else []
+    prepared = []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if equals and key_of(key) in _PATH_KEYS and not value.startswith(("'", '"')):
+            paths = value.split(",") if sweep and key_of(key) != "run_dir" else [value]
+            prepared.append(f"{key}={','.join(map(_quote, paths))}")
+        elif argument not in _SWEEP_FLAGS:
+            prepared.append(argument)
+    return sweep + prepared
+
+
+def _quote(path: str) -> str:
+    """Hydra's grammar refuses `=`, brackets and non-ASCII letters, and reads `007` as a number."""
+    try:
+        value = OverridesParser.create().parse_override(f"path={path}")
+        if not value.is_sweep_override() and (value.value() == path or path == "null"):
+            return path
+    except HydraException:
+        pass
+    return QuotedString(path, Quote.single).with_quotes()
+
+
+def explain(error: Exception, known_keys: Callable[[], Iterable[str]]) -> str:
+    """One line for an error of Hydra's or OmegaConf's."""
+    text = str(error)
+    if isinstance(error, OverrideParseException):
+        return f"cannot read the argument {error.override!r}: expected key=value"
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return f"{group} must be one of {', '.join(error.options)}, got {name!r}"
+    if unknown := re.match(r"Could not override '([^']+)'", text):
+        return unknown_key(unknown[1], known_keys())
+    if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", text):
+        return f"{ambiguous[1]} has several values: add --multirun to sweep over them"
+    return one_line(Exception(text.partition("Config search path")[0]))

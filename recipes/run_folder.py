@@ -1,0 +1,98 @@
+"""The files of one run, and the rules for who may write them."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from fusezoo.recipes.atomic import replace_text
+from fusezoo.recipes.errors import RecipeError
+from fusezoo.recipes.settings import Config
+
+FORMAT_VERSION = 1
+
+_LOCK = ".lock"
+# What `overwrite=true` removes. The checkpoint is first: it must not outlive its history.
+_RUN_FILES = (
+    "checkpoints/last.ckpt",
+    "summary.json",
+    "metrics.csv",
+    "evidence.jsonl",
+    "tensorboard/events.out.tfevents.*",
+)
+
+
+def check_format(path: Path, content: object) -> None:
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise RecipeError(f"{path} was not written by fusezoo-train: it has no format version")
+    if version > FORMAT_VERSION:
+        raise RecipeError(
+            f"{path} has format {version} and this fusezoo reads up to {FORMAT_VERSION}; upgrade it"
+        )
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoint = self.path / "checkpoints" / "last.ckpt"
+        self.metrics = self.path / "metrics.csv"
+        self._summary = self.path / "summary.json"
+        self._overrides = self.path / "overrides.yaml"
+
+    def holds_run(self) -> bool:
+        return self._overrides.is_file()
+
+    def check_unused(self) -> None:
+        if self.holds_run():
+            raise RecipeError(
+                f"run_dir {self.path} already holds a run; "
+                "add resume=true to continue it or overwrite=true to replace it"
+            )
+        if self.path.exists() and any(entry.name != _LOCK for entry in self.path.iterdir()):
+            raise RecipeError(
+                f"run_dir {self.path} is not empty; choose another, or add overwrite=true"
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out. The system lets go of the lock even when the process is killed."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
+        except filelock.Timeout:
+            raise RecipeError(f"run_dir {self.path} is in use by a running process") from None
+        with lock:
+            yield
+
+    def clear(self) -> None:
+        for pattern in _RUN_FILES:
+            for path in self.path.glob(pattern):
+                path.unlink()
+
+    def write_settings(self, config: Config, overrides: Sequence[str]) -> None:
+        replace_text(self._overrides, yaml.safe_dump(list(overrides), allow_unicode=True))
+        text = yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
+        replace_text(self.path / "config.yaml", text)
+
+    def read_overrides(self) -> list[str]:
+        """The command-line settings that the run was given so far."""
+        try:
+            if self._summary.exists():
+                check_format(self._summary, json.loads(self._summary.read_bytes()))
+            overrides = yaml.safe_load(self._overrides.read_bytes())
+        except (ValueError, yaml.YAMLError) as error:
+            raise RecipeError(f"the run in {self.path} has a damaged file: {error}") from error
+        if not isinstance(overrides, list) or not all(isinstance(o, str) for o in overrides):
+            raise RecipeError(f"{self._overrides} is damaged: expected a list of key=value")
+        return overrides
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        # JSON has no NaN or infinity: they become null.
+        text = json.dumps({"format_version": FORMAT_VERSION, **summary})
+        strict = json.loads(text, parse_constant=lambda _: None)
+        replace_text(self._summary, json.dumps(strict, indent=2) + "\n")

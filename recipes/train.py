@@ -1,0 +1,118 @@
+"""`fusezoo-train`: the command line. Importing it does not import torch, so typos fail fast."""
+
+import io
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fusezoo.recipes.errors import DivergedError, RecipeError, StoppedError, one_line
+from fusezoo.recipes.overrides import explain, key_of, merge_overrides, prepare_arguments
+from fusezoo.recipes.run_folder import RunFolder
+from fusezoo.recipes.settings import Config, RunSettings, flatten
+
+_CONFIGS = "fusezoo.configs"
+_FULL_ERROR = "HYDRA_FULL_ERROR"
+
+
+def main() -> None:
+    """Exit with 0 when done, 1 on divergence, 2 on unusable input, 128 + n on signal n."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The sample may hold any character.
+    arguments, wants_traceback = sys.argv, os.environ.get(_FULL_ERROR) == "1"
+    sys.argv = [arguments[0], *prepare_arguments(arguments[1:])]
+    os.environ[_FULL_ERROR] = "1"  # Makes Hydra raise errors instead of printing them.
+    try:
+        hydra.main(f"pkg://{_CONFIGS}", "train", version_base="1.3")(_run_job)()
+    except (RecipeError, HydraException, OmegaConfBaseException, OSError) as error:
+        if wants_traceback:
+            raise
+        is_ours = isinstance(error, RecipeError | OSError) and not isinstance(error, HydraException)
+        message = one_line(error) if is_ours else explain(error, _known_keys)
+        raise _exit(message, getattr(error, "exit_code", RecipeError.exit_code)) from None
+    except KeyboardInterrupt:
+        raise _exit("interrupted", 130) from None
+    finally:
+        sys.argv = arguments
+        if not wants_traceback:
+            del os.environ[_FULL_ERROR]
+
+
+def compose(*overrides: str) -> Config:
+    """The config that `fusezoo-train` would run with these arguments."""
+    with hydra.initialize_config_module(_CONFIGS, version_base="1.3"):
+        return _plain(hydra.compose("train", list(overrides)))
+
+
+def _plain(config: DictConfig) -> Config:
+    return cast(Config, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+def _known_keys() -> list[str]:
+    """The keys of the experiment and optimizer on the command line, to suggest one for a typo."""
+    groups = ("experiment", "optim", "trainer", "data")
+    chosen = [argument for argument in sys.argv[1:] if key_of(argument) in groups]
+    try:
+        return [*flatten(compose(*(choice.partition(",")[0] for choice in chosen))), *groups]
+    except HydraException:
+        return [*flatten(compose()), *groups]
+
+
+def _exit(message: str, code: int) -> SystemExit:
+    print(f"fusezoo-train: {message}", file=sys.stderr)
+    return SystemExit(code)
+
+
+def _run_job(composed: DictConfig) -> None:
+    job = HydraConfig.get()
+    config, overrides = _plain(composed), list(job.overrides.task)
+    run = RunSettings.read(config)
+    in_sweep = job.mode == RunMode.MULTIRUN
+    folder = RunFolder(run.run_dir)
+    if in_sweep:
+        folder = RunFolder(Path(job.sweep.dir, _job_name(overrides) or str(job.job.num)))
+
+    if run.resume and folder.holds_run():
+        overrides = merge_overrides(folder.read_overrides(), overrides)
+        config = _plain(hydra.compose(job.job.config_name, overrides))
+    elif run.resume and in_sweep:  # The sweep was stopped before it came to this run.
+        config["resume"] = False
+    elif run.resume:
+        raise RecipeError(f"resume=true, but run_dir {folder.path} holds no run")
+    config["run_dir"] = str(folder.path)
+
+    from fusezoo.recipes.fit import run_experiment
+
+    lasting = [o for o in overrides if key_of(o) not in ("run_dir", "resume", "overwrite")]
+    try:
+        run_experiment(config, lasting)
+    except StoppedError as error:
+        # Hydra would go on to the sweep's next run after any ordinary exception.
+        again = "the same command and" if in_sweep else f"run_dir={shlex.quote(run.run_dir)}"
+        raise _exit(f"{error}; continue with {again} resume=true", error.exit_code) from None
+    except DivergedError as error:
+        raise DivergedError(f"{folder.path}: {error}") from None
+
+
+def _job_name(overrides: Sequence[str]) -> str:
+    """The swept values, such as `layers-fused_seed-1`. An `=` in a path would need quoting."""
+    sweep = [argument for argument in sys.argv[1:] if "=" in argument and argument[0] != "-"]
+    parsed = OverridesParser.create().parse_overrides(sweep)
+    swept = {override.key_or_group for override in parsed if override.is_sweep_override()}
+    parts = [f"{key_of(o)}-{o.partition('=')[2]}" for o in overrides if key_of(o) in swept]
+    return "_".join(re.sub(r"[^\w.+-]+", "-", part).strip("-") for part in parts)
+
+
+if __name__ == "__main__":
+    main()
