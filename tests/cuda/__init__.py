@@ -1,0 +1,1 @@
+"""Checks of the real CUDA build: what nvcc makes of the kernels, and what needs a GPU."""
