@@ -13,13 +13,18 @@ from csrc.build import BuildError
 
 DEFAULT_ARCHITECTURES = "8.0 9.0+PTX"
 _OLDEST = 75
-# The family names that torch accepts in TORCH_CUDA_ARCH_LIST, from Turing on.
+# The family names that torch accepts in TORCH_CUDA_ARCH_LIST.
 _FAMILIES = {
+    "Maxwell": "5.0",
+    "Pascal": "6.0",
+    "Volta": "7.0",
     "Turing": "7.5+PTX",
+    "Ampere+Tegra": "8.7",
     "Ampere": "8.0 8.6+PTX",
     "Ada": "8.9+PTX",
     "Hopper": "9.0+PTX",
-    "Blackwell": "10.0 12.0+PTX",
+    "Blackwell+Tegra": "11.0",
+    "Blackwell": "10.0 10.3 12.0 12.1+PTX",
 }
 
 
