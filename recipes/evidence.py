@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from fusezoo.recipes.atomic import replace_text
 from fusezoo.recipes.compare.evidence_file import (
     FILE_NAME,
     FORMAT_VERSION,
+    PROJECTIONS,
     Summaries,
     read_records,
 )
 
 # The projections are part of the stored format: summaries made with others cannot be compared.
-_PROJECTIONS = 8
 _PERIOD = 4099  # Prime, so that folding a tensor does not line up its rows.
 # Narrow enough for the sum over any number of ranks to fit in an int64.
 _DIGEST_BYTES = 5
@@ -60,9 +61,7 @@ class RunEvidence(Callback):
             # Steps after the checkpoint are about to run again.
             records = [r for r in read_records(self._path) if r["step"] <= trainer.global_step]
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self._path.with_suffix(".partial")
-        partial.write_text("".join(map(_as_line, records)), encoding="utf-8")
-        partial.replace(self._path)
+        replace_text(self._path, "".join(map(_as_line, records)))
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -158,9 +157,9 @@ def _describe_dropouts(model: torch.nn.Module) -> bytes:
 
 @functools.cache
 def _projection_matrix() -> torch.Tensor:
-    noise = bytearray(hashlib.shake_128(b"fusezoo").digest(_PERIOD * _PROJECTIONS))
+    noise = bytearray(hashlib.shake_128(b"fusezoo").digest(_PERIOD * PROJECTIONS))
     uniform = torch.frombuffer(noise, dtype=torch.uint8).double() - 127.5
-    return (uniform / math.sqrt(_PROJECTIONS * (256**2 - 1) / 12)).view(_PERIOD, _PROJECTIONS)
+    return (uniform / math.sqrt(PROJECTIONS * (256**2 - 1) / 12)).view(_PERIOD, PROJECTIONS)
 
 
 def _summarize(tensor: torch.Tensor, scale: float) -> list[float] | None:

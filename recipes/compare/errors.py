@@ -1,0 +1,2 @@
+class UnusableInput(Exception):
+    """The runs cannot be compared; the message says why, in one line."""

@@ -1,0 +1,64 @@
+"""One HTML page that needs no other file, and runs no script."""
+
+import base64
+import html
+
+from fusezoo.recipes.compare import report
+from fusezoo.recipes.compare.study import Study
+
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
+       max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+h3 { font-size: 1rem; margin-bottom: 0; }
+img { max-width: 100%; }
+table { display: block; overflow-x: auto; border-collapse: collapse;
+        font-variant-numeric: tabular-nums; }
+th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd; }
+.agree { color: #1a7f37; } .disagree { color: #c62828; } .undecidable { color: #9a6700; }
+</style>"""
+
+
+def as_html(study: Study, png: bytes) -> str:
+    parts = [
+        _HEAD,
+        _element("title", report.headline(study)),
+        _element("h1", report.headline(study), study.verdict),
+        *(_element("p", remark) for remark in report.remarks(study)),
+    ]
+    for comparison in study.comparisons:
+        parts.append(_element("h3", report.title_of(comparison), comparison.verdict))
+        parts += ["<ul>", *(_element("li", line) for line in comparison.findings), "</ul>"]
+    parts += [
+        '<img alt="Loss by step and by wall time, the differences, throughput and memory"',
+        f' src="data:image/png;base64,{base64.b64encode(png).decode()}">',
+        _table("Runs", report.runs_table(study)),
+        _table("Settings that differ", report.config_table(study)),
+        _table("Kernel calls", _kernels_table(study)),
+    ]
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _kernels_table(study: Study) -> report.Table:
+    kernels = sorted({kernel for run in study.runs for kernel in run.kernel_calls})
+    rows = [[k, *(f"{run.kernel_calls.get(k, 0):,}" for run in study.runs)] for k in kernels]
+    return [["kernel", *(run.name for run in study.runs)], *rows]
+
+
+def _element(tag: str, text: str, style: str = "") -> str:
+    """All text reaches the page through here, and so is escaped."""
+    opening = f'{tag} class="{style}"' if style else tag
+    return f"<{opening}>{html.escape(report.printable(text))}</{tag}>"
+
+
+def _table(title: str, table: report.Table) -> str:
+    if len(table) == 1:
+        return ""
+    rows = [
+        "<tr>" + "".join(_element("td" if number else "th", cell) for cell in row) + "</tr>"
+        for number, row in enumerate(table)
+    ]
+    return "\n".join([_element("h2", title), "<table>", *rows, "</table>"])

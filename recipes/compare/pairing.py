@@ -1,0 +1,63 @@
+"""Uses the evidence of two runs: are they paired, and do their gradients match?"""
+
+import math
+from dataclasses import dataclass
+
+from fusezoo.recipes.compare.evidence_file import Evidence, Summaries
+from fusezoo.recipes.compare.noise import Noise, drift
+
+
+@dataclass
+class TensorDifference:
+    parameter: str
+    relative_difference: float
+    baseline_norm: float
+    norm: float
+
+
+def why_unpaired(a: Evidence, b: Evidence, noise: Noise) -> list[str]:
+    """What the runs did not share; nothing if they are paired."""
+    reasons = []
+    if a.weights.keys() != b.weights.keys():
+        reasons.append("the models have different parameters")
+    elif _differences(a.weights, b.weights, noise.tensor, floor=0):
+        reasons.append("the initial weights differ")
+    for what, ours, theirs in [("batches", a.batches, b.batches), ("masks", a.masks, b.masks)]:
+        steps = [step for step in ours if step in theirs and ours[step] != theirs[step]]
+        if steps:
+            reasons.append(f"the {what} differ from step {min(steps)}")
+    return reasons
+
+
+def shared_gradient_steps(a: Evidence, b: Evidence) -> list[int]:
+    return sorted(a.gradients.keys() & b.gradients.keys())
+
+
+def gradient_differences(
+    a: Evidence, b: Evidence, step: int, noise: Noise
+) -> list[TensorDifference]:
+    """The parameters whose gradients differ by more than rounding, worst first."""
+    tolerance = noise.tensor if step == 1 else noise.later_gradient * drift(step)
+    return _differences(a.gradients[step], b.gradients[step], tolerance, noise.floor)
+
+
+def _differences(
+    baseline: Summaries, other: Summaries, tolerance: float, floor: float
+) -> list[TensorDifference]:
+    joint_norm = min(
+        math.hypot(*(summary[0] for summary in side.values() if summary))
+        for side in (baseline, other)
+    )
+    found = []
+    for name in filter(other.__contains__, baseline):
+        a, b = baseline[name], other[name]
+        if not a or not b:
+            norms = (summary[0] if summary else math.nan for summary in (a, b))
+            found.append(TensorDifference(name, math.inf, *norms))
+            continue
+        size = max(a[0], b[0])
+        # The norms give a sure lower bound; the projections also see a change of direction.
+        distance = max(abs(a[0] - b[0]), math.dist(a[1:], b[1:]))
+        if size > 0 and distance > tolerance * size + floor * joint_norm:
+            found.append(TensorDifference(name, distance / size, a[0], b[0]))
+    return sorted(found, key=lambda difference: -difference.relative_difference)
