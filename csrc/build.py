@@ -16,6 +16,8 @@ ROOT = CSRC.parent
 BUILD = ROOT / "build"
 
 KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+# GCC 12 sees uninitialised values in its own AVX-512 headers.
+KERNEL_FLAGS += ["-Wno-uninitialized", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _X86_FLAGS = {
     "avx2": _AVX2,

@@ -1,1 +1,17 @@
 """Fused ops as modules."""
+
+from fusezoo.layers.bias_gelu import BiasGELU
+from fusezoo.layers.dropout import FusedDropout
+from fusezoo.layers.layer_norm import FusedLayerNorm
+from fusezoo.layers.residual_bias import ResidualBias
+from fusezoo.layers.residual_norm import ResidualNorm
+from fusezoo.layers.rms_norm import FusedRMSNorm
+
+__all__ = [
+    "BiasGELU",
+    "FusedDropout",
+    "FusedLayerNorm",
+    "FusedRMSNorm",
+    "ResidualBias",
+    "ResidualNorm",
+]

@@ -1,7 +1,7 @@
 """Argument checks that name the op, the argument, what came and what was expected."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -33,6 +33,26 @@ def check_companion(
         raise ValueError(
             f"{op}: {name} must be on the input's device {input.device}, got {value.device}"
         )
+
+
+def check_column_parameter(op: str, name: str, value: Tensor | None, input: Tensor) -> None:
+    """Checks a tensor that has one element for each column of `input`, if it is there."""
+    if value is not None:
+        if input.dim() == 0:
+            raise ValueError(f"{op}: with a {name}, input must have a dimension, got shape ()")
+        check_companion(op, name, value, (input.shape[-1],), input)
+
+
+def check_choice(op: str, name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{op}: {name} must be {' or '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_size(op: str, name: str, value: object) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
+    if int(value) < 1:
+        raise ValueError(f"{op}: {name} must be at least 1, got {value}")
 
 
 def check_number(

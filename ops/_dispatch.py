@@ -1,6 +1,7 @@
 """The one place that chooses between an op's kernel and its reference."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,15 @@ _transforms_active = torch._C._are_functorch_transforms_active
 def is_exporting() -> bool:
     """Whether a graph is being recorded that has to run without fusezoo."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def is_transformed() -> bool:
+    """Whether forward AD or a torch.func transform is at work."""
+    return _transforms_active() or forward_ad._current_level >= 0
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN_TYPES
 
 
 def use_kernel(first: Tensor, *others: Tensor | None) -> bool:
@@ -32,7 +42,7 @@ def use_kernel(first: Tensor, *others: Tensor | None) -> bool:
     for tensor in others:
         if tensor is not None and type(tensor) not in _PLAIN_TYPES:
             return False
-    return not (_transforms_active() or forward_ad._current_level >= 0 or is_exporting())
+    return not (is_transformed() or is_exporting())
 
 
 def use_backward_kernel(first: Tensor, *others: Tensor | None) -> bool:
@@ -51,27 +61,25 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
+def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply(*args)`, less its checks for torch.func, which use_kernel has ruled out."""
+    if torch.compiler.is_compiling():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[attr-defined]
+
+
 def reference_gradients(
     function: Callable[..., Tensor],
-    inputs: Sequence[Tensor | None],
-    wanted: Sequence[bool],
+    tensors: Sequence[Tensor | None],
+    settings: Sequence[object],
     grad_output: Tensor,
 ) -> list[Tensor | None]:
-    """Differentiates `function(*inputs)` by autograd, inside a kernel op's backward pass."""
+    """Differentiates `function(*tensors, *settings)` by autograd, in a kernel op's backward."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases keep these partial derivatives, even where one input was computed from another.
-        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        output = function(*aliases)
-    sources = [alias for alias, want in zip(aliases, wanted, strict=True) if want]
-    found = iter(
-        torch.autograd.grad(
-            output,
-            sources,
-            grad_output,
-            create_graph=create_graph,  # type: ignore[arg-type]
-        )
-        if sources
-        else ()
-    )
-    return [next(found) if want else None for want in wanted]
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+        output = function(*aliases, *settings)
+    sources = [alias for alias in aliases if alias is not None and alias.requires_grad]
+    found = iter(torch.autograd.grad(output, sources, grad_output, create_graph=create_graph))
+    return [next(found) if alias is not None and alias.requires_grad else None for alias in aliases]

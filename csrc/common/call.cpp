@@ -2,6 +2,8 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
+
 namespace fusezoo {
 namespace {
 
@@ -89,9 +91,12 @@ Array TensorCall::in_place(const Tensor& tensor, int64_t numel, DType dtype) {
 
 Output TensorCall::output(Shape shape, DType dtype, bool wanted) {
   if (!wanted) return {Tensor(), {nullptr, dtype}};
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t dim = shape.size(); dim > 1; --dim) {
+    strides[dim - 2] = strides[dim - 1] * std::max<int64_t>(shape[dim - 1], 1);
+  }
   AtenTensorHandle handle;
-  // Null strides ask for a contiguous tensor.
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(shape.size(), shape.data(), nullptr,
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(),
                                                   kTorchDtypes[static_cast<int>(dtype)],
                                                   device_type_, device, &handle));
   Tensor tensor(handle);
@@ -100,8 +105,10 @@ Output TensorCall::output(Shape shape, DType dtype, bool wanted) {
   return {std::move(tensor), array};
 }
 
-Output TensorCall::gradient_of(const OptionalTensor& parameter, bool wanted) {
-  return parameter ? output(parameter->sizes(), float_dtype_of(*parameter), wanted) : Output{};
+Output TensorCall::gradient_of(const OptionalTensor& parameter, int64_t numel) {
+  if (!parameter) return {};
+  check(*parameter, numel);
+  return output(parameter->sizes(), float_dtype_of(*parameter));
 }
 
 void* TensorCall::scratch(int64_t bytes) {

@@ -58,8 +58,9 @@ class TensorCall : public Context {
   Array in_place(const Tensor& tensor, int64_t numel, DType dtype);
 
   Output output(Shape shape, DType dtype, bool wanted = true);
-  // An output with the shape and dtype of `parameter`, if that is there.
-  Output gradient_of(const OptionalTensor& parameter, bool wanted);
+  // An output with the shape and dtype of `parameter`, if that is there. It must hold `numel`
+  // elements.
+  Output gradient_of(const OptionalTensor& parameter, int64_t numel);
 
   void* scratch(int64_t bytes) override;
 

@@ -90,6 +90,18 @@ FUSEZOO_INLINE V magnitude(V value) {
   return (V)((Bits)value & ~(Bits)(-V{}));
 }
 
+template <class V>
+FUSEZOO_INLINE V divide(V a, V b) {
+  return a / b;
+}
+
+// The power of two whose biased exponent stands in the lowest bits of `value`.
+template <class V>
+FUSEZOO_INLINE V low_bits_as_exponent(V value) {
+  using Bits = Vec<std::make_unsigned_t<LaneOf<Mask<LaneOf<V>>>>>;
+  return (V)((Bits)value << (sizeof(value[0]) == 4 ? 23 : 52));
+}
+
 // Whether any bit of an integer vector is set.
 template <class V>
 FUSEZOO_INLINE bool any(V bits) {
