@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -42,6 +43,21 @@ from fusezoo.recipes.stop_request import restoring_signal_handlers
 from fusezoo.recipes.supervisor import Supervisor
 
 
+@contextmanager
+def _explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch has no exception class for this.
+        on_cpu = re.search("can't allocate memory|size calculation overflowed", str(error))
+        if not (on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+            raise
+        raise RecipeError(
+            "out of memory; use a smaller model or batch, or raise trainer.accumulate_grad_batches"
+        ) from error
+
+
+@_explaining_memory_errors()
 def run_experiment(config: Config, overrides: Sequence[str]) -> None:
     """Check everything that can be checked, and only then write to the run folder and train."""
     run = RunSettings.read(config)

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import re
+import signal
 import socket
 import sys
 import threading
@@ -25,6 +27,7 @@ from fusezoo.recipes.settings import TrainerSettings
 
 # How long the other processes have to notice that one is gone, before they are ended.
 _GRACE_SECONDS = 30
+_WORKER_DIED = "a worker process died; resume=true continues from the last checkpoint"
 
 
 @dataclass(frozen=True)
@@ -105,10 +108,15 @@ def process_group(processes: int, worker: Callable[..., object], *args: Any) -> 
             workers = _start_workers(processes, worker, args)
             threading.Thread(target=_watch_workers, args=(workers, done), daemon=True).start()
         yield
-    except BaseException:
+    except BaseException as error:
         done.set()
+        # A lost connection is a RuntimeError. The worker's own traceback, if any, has the cause.
+        lost = isinstance(error, RuntimeError) and workers and wait(_sentinels(workers), timeout=2)
+        lost = lost and re.search("gloo|nccl|connection", str(error), re.IGNORECASE)
         for process in workers:
             process.kill()
+        if lost:
+            raise RecipeError(_WORKER_DIED) from error
         raise
     finally:
         done.set()
@@ -134,6 +142,7 @@ def _start_workers(processes: int, worker: Callable[..., object], args: Any) -> 
     # A fork server imports torch and Lightning once, for every rank of every run of a sweep.
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # The host's name may not resolve.
         context.set_forkserver_preload([worker.__module__])
     workers = []
     for rank in range(1, processes):
@@ -147,6 +156,7 @@ def _start_workers(processes: int, worker: Callable[..., object], args: Any) -> 
 def _run_worker(
     environment: dict[str, str], threads: int, worker: Callable[..., object], args: Any
 ) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Until training starts, rank 0 answers Ctrl-C.
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(threads)
@@ -171,9 +181,13 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
+def _sentinels(workers: list[BaseProcess]) -> list[int]:
+    return [process.sentinel for process in workers]
+
+
 def _watch_workers(workers: list[BaseProcess], done: threading.Event) -> None:
     """Rank 0 can wait for a dead worker for ever, and in a call that no signal interrupts."""
-    wait([process.sentinel for process in workers])
+    wait(_sentinels(workers))
     if not done.wait(_GRACE_SECONDS) and any(process.exitcode for process in workers):
-        print("fusezoo-train: a worker process died; resume=true continues", file=sys.stderr)
+        print(f"fusezoo-train: {_WORKER_DIED}", file=sys.stderr)
         os._exit(1)

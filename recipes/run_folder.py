@@ -1,5 +1,6 @@
 """The files of one run, and the rules for who may write them."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -36,16 +37,21 @@ def check_format(path: Path, content: object) -> None:
         )
 
 
+def _digest(config: object) -> str:
+    return hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode()).hexdigest()
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.checkpoint = self.path / "checkpoints" / "last.ckpt"
         self.metrics = self.path / "metrics.csv"
         self._summary = self.path / "summary.json"
-        self._overrides = self.path / "overrides.yaml"
+        self._config = self.path / "config.yaml"
+        self._launch = self.path / "launch.json"
 
     def holds_run(self) -> bool:
-        return self._overrides.is_file()
+        return self._launch.is_file()
 
     def check_unused(self) -> None:
         if self.holds_run():
@@ -75,20 +81,26 @@ class RunFolder:
                 path.unlink()
 
     def write_settings(self, config: Config, overrides: Sequence[str]) -> None:
-        replace_text(self._overrides, yaml.safe_dump(list(overrides), allow_unicode=True))
-        text = yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
-        replace_text(self.path / "config.yaml", text)
+        launch = {"overrides": list(overrides), "config_digest": _digest(config)}
+        replace_text(self._launch, json.dumps({"format_version": FORMAT_VERSION, **launch}) + "\n")
+        replace_text(self._config, yaml.safe_dump(config, allow_unicode=True, sort_keys=False))
 
     def read_overrides(self) -> list[str]:
         """The command-line settings that the run was given so far."""
         try:
-            if self._summary.exists():
-                check_format(self._summary, json.loads(self._summary.read_bytes()))
-            overrides = yaml.safe_load(self._overrides.read_bytes())
-        except (ValueError, yaml.YAMLError) as error:
+            launch = json.loads(self._launch.read_bytes())
+            check_format(self._launch, launch)
+            overrides = [str(override) for override in launch["overrides"]]
+            edited = self._config.exists() and launch["config_digest"] != _digest(
+                yaml.safe_load(self._config.read_bytes())
+            )
+        except (ValueError, KeyError, TypeError, yaml.YAMLError) as error:
             raise RecipeError(f"the run in {self.path} has a damaged file: {error}") from error
-        if not isinstance(overrides, list) or not all(isinstance(o, str) for o in overrides):
-            raise RecipeError(f"{self._overrides} is damaged: expected a list of key=value")
+        if edited:
+            raise RecipeError(
+                f"{self._config} was edited, but it is only a record; "
+                "delete it and give the changes on the command line"
+            )
         return overrides
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:

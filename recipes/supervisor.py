@@ -113,7 +113,8 @@ class Supervisor(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if self._bar is None or self.summary["status"] == "completed":
+        completed = self.summary["status"] == "completed" and isinstance(exception, StoppedError)
+        if self._bar is None or completed:
             return
         self._bar.close()
         self._measure_usage()

@@ -1,0 +1,59 @@
+"""The default recipe's whole training step, without Lightning's loop and logging around it."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fusezoo.recipes.gpt.model import next_token_loss
+from fusezoo.recipes.gpt.recipe import LanguageModel
+from fusezoo.recipes.optimization import Optimization
+from fusezoo.recipes.train import compose
+
+_BATCHES = 16
+# A tenth of the peak rate needs no warm-up, and costs the same.
+_LR_FACTOR = 0.1
+
+
+def _recipe(layers: str, dropout: float, *overrides: str) -> LanguageModel:
+    return LanguageModel(compose(f"layers={layers}", f"model.dropout={dropout}", *overrides))
+
+
+def training_step(
+    layers: str, optim: str, *, dropout: float = 0.0, compile: bool = False, device: str = "cpu"
+) -> Callable[[], Tensor]:
+    """A function that runs forward, backward, clipping and the update, and returns the loss."""
+    recipe = _recipe(layers, dropout, f"optim={optim}")
+    model = recipe.model.to(device)
+    if compile:
+        model.compile()
+    optimization = Optimization(recipe.config["optim"], model.parameters())
+    optimization.set_hyperparameters(_LR_FACTOR)
+    batches = itertools.cycle([recipe.make_batch(1 + i, 0, 1).to(device) for i in range(_BATCHES)])
+
+    def step() -> Tensor:
+        loss = next_token_loss(model, next(batches))
+        optimization.optimizer.zero_grad()
+        loss.backward()
+        optimization.before_update()
+        optimization.optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def saved_bytes(layers: str, *, dropout: float) -> int:
+    """The memory that one forward pass keeps alive for backward, apart from the parameters."""
+    recipe = _recipe(layers, dropout)
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        next_token_loss(recipe.model, recipe.make_batch(1, 0, 1))
+    for parameter in recipe.parameters():
+        storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
