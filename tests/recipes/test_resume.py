@@ -83,7 +83,7 @@ def test_a_second_ctrl_c_aborts_but_an_echo_of_the_first_does_not():
     stop = StopRequest()
     with restoring_signal_handlers(), mock.patch.object(time, "monotonic") as clock:
         stop.listen()
-        for clock.return_value in (0.0, 0.1):  # noqa: B020
+        for clock.return_value in (0.0, 0.1):
             signal.raise_signal(signal.SIGINT)
         assert stop.signal_number == signal.SIGINT
         clock.return_value = 5.0
