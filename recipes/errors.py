@@ -15,8 +15,8 @@ class DivergedError(RecipeError):
     exit_code = 1
 
 
-class StoppedError(RecipeError):
-    """A signal ended the run, after a checkpoint."""
+class StoppedError(BaseException):
+    """A signal ended the run, after a checkpoint. Like KeyboardInterrupt, it ends a sweep too."""
 
     def __init__(self, signal_number: int, step: int) -> None:
         super().__init__(f"stopped by {signal.Signals(signal_number).name} after step {step}")

@@ -22,7 +22,7 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from fusezoo.recipes.errors import RecipeError
+from fusezoo.recipes.errors import RecipeError, StoppedError
 from fusezoo.recipes.settings import TrainerSettings
 
 # How long the other processes have to notice that one is gone, before they are ended.
@@ -163,7 +163,7 @@ def _run_worker(
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         worker(*args)
-    except RecipeError:
+    except (RecipeError, StoppedError):
         return  # Rank 0 has the same error, and reports it.
     finally:
         _leave_group()

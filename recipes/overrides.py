@@ -48,7 +48,7 @@ def _quote(path: str) -> str:
     return QuotedString(path, Quote.single).with_quotes()
 
 
-def explain(error: Exception, known_keys: Callable[[], Iterable[str]]) -> str:
+def explain(error: BaseException, known_keys: Callable[[], Iterable[str]]) -> str:
     """One line for an error of Hydra's or OmegaConf's."""
     text = str(error)
     if isinstance(error, OverrideParseException):

@@ -24,6 +24,7 @@ from fusezoo.recipes.settings import Config, RunSettings, flatten
 
 _CONFIGS = "fusezoo.configs"
 _FULL_ERROR = "HYDRA_FULL_ERROR"
+_INPUT_ERRORS = (RecipeError, HydraException, OmegaConfBaseException, OSError)
 
 
 def main() -> None:
@@ -31,22 +32,38 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The sample may hold any character.
     arguments, wants_traceback = sys.argv, os.environ.get(_FULL_ERROR) == "1"
+    expected = () if wants_traceback else _INPUT_ERRORS
+    failures: dict[str, int] = {}
+
+    def report(error: BaseException) -> None:
+        is_hydras = isinstance(error, HydraException | OmegaConfBaseException)
+        message = explain(error, _known_keys) if is_hydras else one_line(error) or "interrupted"
+        if message not in failures:  # Every run of a sweep may have the same fault.
+            print(f"fusezoo-train: {message}", file=sys.stderr)
+        code = 130 if isinstance(error, KeyboardInterrupt) else RecipeError.exit_code
+        failures[message] = getattr(error, "exit_code", code)
+
+    @hydra.main(f"pkg://{_CONFIGS}", "train", version_base="1.3")
+    def run_job(config: DictConfig) -> None:
+        try:
+            _run_job(config)
+        except expected as error:
+            report(error)
+
     sys.argv = [arguments[0], *prepare_arguments(arguments[1:])]
     os.environ[_FULL_ERROR] = "1"  # Makes Hydra raise errors instead of printing them.
     try:
-        hydra.main(f"pkg://{_CONFIGS}", "train", version_base="1.3")(_run_job)()
-    except (RecipeError, HydraException, OmegaConfBaseException, OSError) as error:
-        if wants_traceback:
-            raise
-        is_ours = isinstance(error, RecipeError | OSError) and not isinstance(error, HydraException)
-        message = one_line(error) if is_ours else explain(error, _known_keys)
-        raise _exit(message, getattr(error, "exit_code", RecipeError.exit_code)) from None
-    except KeyboardInterrupt:
-        raise _exit("interrupted", 130) from None
+        run_job()
+    except (StoppedError, KeyboardInterrupt) as stop:
+        report(stop)
+    except expected as error:
+        report(error)
     finally:
         sys.argv = arguments
         if not wants_traceback:
             del os.environ[_FULL_ERROR]
+    if failures:
+        sys.exit(max(failures.values()))
 
 
 def compose(*overrides: str) -> Config:
@@ -67,11 +84,6 @@ def _known_keys() -> list[str]:
         return [*flatten(compose(*(choice.partition(",")[0] for choice in chosen))), *groups]
     except HydraException:
         return [*flatten(compose()), *groups]
-
-
-def _exit(message: str, code: int) -> SystemExit:
-    print(f"fusezoo-train: {message}", file=sys.stderr)
-    return SystemExit(code)
 
 
 def _run_job(composed: DictConfig) -> None:
@@ -98,9 +110,9 @@ def _run_job(composed: DictConfig) -> None:
     try:
         run_experiment(config, lasting)
     except StoppedError as error:
-        # Hydra would go on to the sweep's next run after any ordinary exception.
         again = "the same command and" if in_sweep else f"run_dir={shlex.quote(run.run_dir)}"
-        raise _exit(f"{error}; continue with {again} resume=true", error.exit_code) from None
+        error.args = (f"{error}; continue with {again} resume=true",)
+        raise
     except DivergedError as error:
         raise DivergedError(f"{folder.path}: {error}") from None
 
