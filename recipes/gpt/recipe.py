@@ -86,7 +86,8 @@ class LanguageModel(Recipe):
         return loss
 
     def evaluate(self) -> dict[str, float]:
-        loss = MeanMetric(nan_strategy="disable").to(self.device)
+        # By default a NaN is dropped, and with "disable" the weights are.
+        loss = MeanMetric(nan_strategy=math.nan).to(self.device)
         perplexity = Perplexity(ignore_index=_IGNORED).to(self.device)
         for metric in (loss, perplexity):  # Under bf16-true the default dtype is bfloat16 here.
             metric.set_dtype(torch.float32)

@@ -24,8 +24,8 @@ def python_reference() -> str:
         from pydoc_data.topics import topics
     except ImportError:
         raise RecipeError("this Python has no pydoc_data; give a text: data.path=FILE") from None
-    paragraphs = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
-    return "\n\n".join(dict.fromkeys(paragraphs))
+    paragraphs = (text.strip("\n") for topic in topics.values() for text in topic.split("\n\n"))
+    return "\n\n".join(dict.fromkeys(filter(None, paragraphs)))
 
 
 def download(url: str, sha256: str | None) -> Path:

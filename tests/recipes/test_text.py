@@ -119,7 +119,6 @@ def test_training_and_validation_do_not_overlap(tmp_path):
 
 
 def test_built_in_text_repeats_no_paragraph():
-    paragraphs = [paragraph.strip("\n") for paragraph in python_reference().split("\n\n")]
+    paragraphs = python_reference().split("\n\n")
     assert sum(map(len, paragraphs)) > 250_000
-    long = [paragraph for paragraph in paragraphs if len(paragraph) > 80]
-    assert len(set(long)) == len(long)
+    assert len(set(paragraphs)) == len(paragraphs)
