@@ -189,6 +189,6 @@ def _judge_by_seeds(result: Comparison, seeds: Sequence[Run], judged: Run) -> No
     result.conclude(
         inside,
         f"{judged.name}: {band.statistic} is {band.value:.4g}, {'in' if inside else 'out'}side the "
-        f"band over {band.seeds} seeds, {band.low:.4g} to {band.high:.4g}",
+        f"band over {len(seeds)} seeds, {band.low:.4g} to {band.high:.4g}",
     )
     result.findings.append("gradients can only be checked between paired runs")

@@ -2,7 +2,6 @@
 
 import io
 import math
-import textwrap
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from fusezoo.recipes.compare import report
 from fusezoo.recipes.compare.judge import Comparison
 from fusezoo.recipes.compare.runs import Run
+from fusezoo.recipes.compare.seed_band import SeedBand
 from fusezoo.recipes.compare.study import Study
 
 # Okabe and Ito's colours stay apart for colour-blind readers.
@@ -30,7 +30,10 @@ _STYLE: dict[str, Any] = {
     "axes.formatter.useoffset": False,
     "axes.formatter.limits": (-3, 7),
     "legend.frameon": False,
+    "figure.constrained_layout.h_pad": 0.08,
+    "figure.constrained_layout.w_pad": 0.1,
 }
+_ALLOWED: dict[str, Any] = {"color": _VERDICT_COLOURS["agree"], "alpha": 0.12, "linewidth": 0}
 _LONGEST_NAME = 48
 # Beyond this matplotlib's own arithmetic overflows.
 _LARGEST_DRAWN = 1e100
@@ -53,15 +56,22 @@ def _draw(study: Study) -> Figure:
         ["differences", "throughput" if measured else "differences"],
         ["differences", "memory" if measured else "differences"],
     ]
-    figure = Figure(figsize=(12, 7.6 + 0.08 * len(runs)), layout="constrained")
-    panels = figure.subplot_mosaic(layout, height_ratios=[2.6, 1, 1], width_ratios=[3, 2])
+    heights = [2.6, 1.0, 1.0]
+    bands = list({c.band.run: c.band for c in study.comparisons if c.band}.values())
+    if bands:
+        layout.append(["bands", "bands"])
+        heights.append(0.25 + 0.2 * len(bands))
+    figure = Figure(figsize=(12, 1.7 * sum(heights) + 0.1 * len(runs)), layout="constrained")
+    panels = figure.subplot_mosaic(layout, height_ratios=heights, width_ratios=[3, 2])
     # Later runs are thinner, so that curves which coincide all stay visible.
     looks = {
-        run: {"color": _COLOURS[i % len(_COLOURS)], "linewidth": 1.0 if i else 2.6}
+        run: {"color": _COLOURS[i % len(_COLOURS)], "linewidth": 1.2 if i else 3.2}
         for i, run in enumerate(runs)
     }
     _draw_by_step(panels["steps"], runs, looks)
     _draw_differences(panels["differences"], study.comparisons, looks)
+    if bands:
+        _draw_bands(panels["bands"], bands, looks)
     if timed:
         _draw_by_time(panels["time"], runs, looks)
     if measured:
@@ -141,7 +151,7 @@ def _draw_differences(
         allowed = max(held, key=lambda c: max(c.tolerances.values())).tolerances
         steps, limits = list(allowed), _drawable(allowed.values())
         lower = [-limit for limit in limits]
-        axes.fill_between(steps, lower, limits, color="#1a7f37", alpha=0.1, lw=0, label="allowed")
+        axes.fill_between(steps, lower, limits, label="allowed", **_ALLOWED)
         # Without this a large difference hides the step at which it left the band.
         if limits[0] > 0 and any((c.max_difference or 0) > 20 * limits[0] for c in held):
             axes.set_yscale("symlog", linthresh=10 ** math.ceil(math.log10(limits[0])))
@@ -150,23 +160,27 @@ def _draw_differences(
     if partings:
         label = f"first diverges at step {min(partings)}"
         axes.axvline(min(partings), color=_VERDICT_COLOURS["disagree"], ls=":", label=label)
-    # A wrong gradient or a seed band leaves no mark on the curves, so it is said in words.
-    for note in dict.fromkeys(filter(None, map(_note, comparisons[:3]))):
-        axes.plot([], [], " ", label=textwrap.fill(note, 70))
-    kind = "Paired difference" if all(c.paired for c in comparisons) else "Difference"
-    _finish(axes, f"{kind} from the baseline")
+    # A wrong gradient may leave no mark on the curves, so it is said in words.
+    for wrong in [c for c in comparisons if c.gradients][:3]:
+        name, step = _label(wrong.gradients[0].parameter), wrong.gradient_step
+        label = f"gradient of {name} differs at step {step}"
+        axes.plot([], [], "X", color=looks[wrong.run]["color"], label=label)
+    largest = max(_drawable(c.max_difference or 0 for c in comparisons))
+    kind = "Paired difference" if all(c.paired for c in comparisons) else "Difference, not paired,"
+    _finish(axes, f"{kind} from the baseline (largest {largest:.1e})")
 
 
-def _note(comparison: Comparison) -> str | None:
-    if comparison.gradients:
-        worst = _label(comparison.gradients[0].parameter)
-        return f"gradient of {worst} differs at step {comparison.gradient_step}"
-    if band := comparison.band:
-        return (
-            f"{_label(band.statistic)}: {band.value:.4g}; "
-            f"band over {band.seeds} seeds: {band.low:.4g} to {band.high:.4g}"
-        )
-    return None if comparison.paired else "not paired"
+def _draw_bands(axes: Axes, bands: list[SeedBand], looks: dict[Run, dict[str, Any]]) -> None:
+    names = [run.name for run in looks]
+    colours = {run.name: look["color"] for run, look in looks.items()}
+    for row, band in enumerate(bands):
+        low, high, value, *seeds = _drawable([band.low, band.high, band.value, *band.seed_values])
+        axes.fill_betweenx([row - 0.35, row + 0.35], low, high, **_ALLOWED)
+        axes.plot(seeds, [row] * len(seeds), "|", color="grey", ms=12)
+        axes.plot(value, row, "o", color=colours[band.run], ms=8)
+    axes.set_yticks(range(len(bands)), [str(names.index(band.run) + 1) for band in bands])
+    axes.invert_yaxis()
+    axes.set_title(f"{_label(bands[0].statistic)}, against the seeds (ticks) and their 99% band")
 
 
 def _draw_bars(

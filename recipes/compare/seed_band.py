@@ -14,12 +14,13 @@ _T_99 = {2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 8: 3.355, 11: 3.106, 
 
 @dataclass
 class SeedBand:
-    """A 99% prediction interval for `statistic`, and the `value` that is judged against it."""
+    """A 99% prediction interval for `statistic`, and the `value` of `run` to hold against it."""
 
     statistic: str
-    seeds: int
+    seed_values: list[float]
     low: float
     high: float
+    run: str
     value: float
 
 
@@ -28,7 +29,7 @@ def seed_band(seeds: Sequence[Run], run: Run, rounding: float) -> SeedBand:
     t = _T_99[max(freedom for freedom in _T_99 if freedom < len(values))]
     half_width = t * statistics.stdev(values) * math.sqrt(1 + 1 / len(values)) + rounding
     mean = statistics.fmean(values)
-    return SeedBand(statistic, len(values), mean - half_width, mean + half_width, value)
+    return SeedBand(statistic, values, mean - half_width, mean + half_width, run.name, value)
 
 
 def _final_losses(runs: list[Run]) -> tuple[str, list[float]]:

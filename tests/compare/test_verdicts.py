@@ -1,0 +1,199 @@
+import math
+import random
+
+import pytest
+
+from fusezoo.recipes.compare.runs import Run
+from fusezoo.recipes.compare.seed_band import seed_band
+from tests.compare.folders import GRADIENTS, STEPS, compare, findings, losses, write_run
+
+FUSED = {"layers": "fused"}
+
+
+def shifted(by, from_step=1, seed=0):
+    return [loss + by * (step >= from_step) for step, loss in enumerate(losses(seed), 1)]
+
+
+@pytest.fixture
+def against_stock(tmp_path):
+    def run(curve=None, *options, baseline=(), **settings):
+        stock = write_run(tmp_path / "stock", **dict(baseline))
+        fused = write_run(tmp_path / "fused", curve, config=FUSED, **settings)
+        return compare(tmp_path / "out", stock, fused, *options)
+
+    return run
+
+
+@pytest.fixture
+def seeds(tmp_path):
+    for seed in range(3):
+        write_run(tmp_path / "sweep" / f"stock{seed}", seed=seed)
+    return tmp_path / "sweep"
+
+
+def test_rounding_noise_agrees(against_stock):
+    status, report = against_stock(shifted(9e-5))
+    assert (status, report["verdict"]) == (0, "agree")
+    assert report["comparisons"][0]["max_difference"] == pytest.approx(9e-5)
+    assert report["config_differences"] == {"layers": ["stock", "fused"]}
+    assert "every gradient matches at steps 1, 4" in findings(report)
+
+
+@pytest.mark.parametrize("step", [1, 7, STEPS])
+def test_names_the_first_diverging_step(against_stock, step):
+    status, report = against_stock(shifted(-1.1e-4, step))
+    assert (status, report["comparisons"][0]["first_diverging_step"]) == (1, step)
+
+
+def test_a_fault_in_eval_mode_alone_is_caught(against_stock):
+    status, report = against_stock(val_loss=losses()[-1] + 0.01)
+    assert status == 1
+    assert f"val_loss first diverges at step {STEPS}" in findings(report)
+
+
+@pytest.mark.parametrize(
+    ("baseline", "precision", "shift", "status"),
+    [
+        ("64-true", "64-true", 1e-6, 1),
+        ("64-true", "32-true", 1e-6, 0),
+        ("32-true", "bf16-mixed", 5e-3, 0),
+        ("bf16-true", "bf16-true", 0.1, 1),
+    ],
+)
+def test_noise_follows_the_coarser_precision(against_stock, baseline, precision, shift, status):
+    result = against_stock(shifted(shift), baseline={"precision": baseline}, precision=precision)
+    assert result[0] == status
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+@pytest.mark.parametrize(("error", "status"), [(1e-6, 0), (1e-3, 1)])
+def test_noise_follows_the_size_of_the_loss(against_stock, scale, error, status):
+    curve = [loss * scale for loss in losses()]
+    off = [loss * (1 + error) for loss in curve]
+    assert against_stock(off, baseline={"curve": curve})[0] == status
+
+
+def test_tolerance_can_be_set(against_stock):
+    assert against_stock(shifted(0.01), "--tolerance", 0.02)[0] == 0
+
+
+@pytest.mark.parametrize("step", [1, 4])
+@pytest.mark.parametrize(
+    "wrong",
+    [[0.2] + [0.07] * 8, [0.0] * 9, [0.1] + [-0.035] * 8, None],
+    ids=["doubled", "zeroed", "negated", "nan"],
+)
+def test_names_the_wrong_gradient_under_an_identical_loss(against_stock, wrong, step):
+    status, report = against_stock(gradients={step: GRADIENTS | {"norm.weight": wrong}})
+    (entry,) = report["comparisons"]
+    assert (status, entry["gradient_step"]) == (1, step)
+    assert [found["parameter"] for found in entry["gradient_differences"]] == ["norm.weight"]
+
+
+def test_a_gradient_that_is_zero_but_for_rounding_may_differ(against_stock):
+    a, b = ({1: GRADIENTS | {"norm.weight": [1e-9] + [x] * 8}} for x in (3e-10, -3e-10))
+    assert against_stock(baseline={"gradients": a}, gradients=b)[0] == 0
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_nan_disagrees_even_with_nan(against_stock, value, seed):
+    curve = losses()
+    curve[4] = value
+    status, report = against_stock(curve, baseline={"curve": curve}, seed=seed)
+    assert (status, report["verdict"]) == (1, "disagree")
+    assert "at step 5" in findings(report)
+
+
+@pytest.mark.parametrize(
+    ("steps", "baseline_steps", "summary"),
+    [
+        (STEPS - 1, STEPS, {}),
+        (STEPS, STEPS - 1, {}),
+        (STEPS, STEPS, {"max_steps": 300}),
+        (STEPS, STEPS, {"status": "running"}),
+    ],
+)
+def test_a_truncated_run_disagrees(against_stock, steps, baseline_steps, summary):
+    baseline = {"curve": losses(steps=baseline_steps)}
+    status, report = against_stock(losses(steps=steps), baseline=baseline, summary=summary)
+    assert (status, report["verdict"]) == (1, "disagree")
+    assert "is truncated" in findings(report)
+
+
+def test_a_lost_row_disagrees(tmp_path):
+    a, b = write_run(tmp_path / "a"), write_run(tmp_path / "b")
+    lines = (b / "metrics.csv").read_text().splitlines(keepends=True)
+    (b / "metrics.csv").write_text("".join(lines[:5] + lines[6:]))
+    status, report = compare(tmp_path / "out", a, b)
+    assert status == 1
+    assert "no train_loss for step 5" in findings(report)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"seed": 1}, "the initial weights differ; the batches differ from step 1"),
+        ({"masks": "0123"}, "the masks differ from step 1"),
+    ],
+)
+def test_two_unpaired_runs_are_undecidable(against_stock, settings, reason):
+    status, report = against_stock(**settings)
+    assert (status, report["verdict"]) == (1, "undecidable")
+    assert f"not paired: {reason}" in findings(report)
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "agree"), (1, "disagree"), (-1, "disagree")])
+@pytest.mark.parametrize("order", [list, reversed])
+def test_an_unpaired_run_is_held_to_the_band_over_seeds(tmp_path, seeds, shift, verdict, order):
+    run = write_run(tmp_path / "fused", shifted(shift, seed=9), seed=9, config=FUSED)
+    _, report = compare(tmp_path / "out", *order([seeds, run]))
+    assert report["verdict"] == verdict
+    assert len(report["comparisons"][0]["seed_band"]["seed_values"]) == 3
+
+
+def test_copies_of_one_seed_make_no_band(tmp_path):
+    copies = [write_run(tmp_path / f"stock{number}") for number in range(3)]
+    run = write_run(tmp_path / "fused", seed=9, config=FUSED)
+    assert compare(tmp_path / "out", *copies, run)[1]["verdict"] == "undecidable"
+
+
+@pytest.mark.parametrize("count", [3, 5, 10])
+def test_the_band_holds_99_seeds_in_100(tmp_path, count):
+    noise, outside = random.Random(0), 0
+    for _ in range(2000):
+        run, *seeds = (Run(tmp_path, "loss", {1: noise.gauss(2, 0.1)}) for _ in range(count + 1))
+        band = seed_band(seeds, run, rounding=0)
+        outside += not band.low <= band.value <= band.high
+    assert 8 <= outside <= 35
+
+
+def test_a_sweep_pairs_each_run_with_the_stock_run_of_its_seed(tmp_path, seeds):
+    for seed in range(3):
+        write_run(seeds / f"fused{seed}", shifted(0.001 * seed, 3, seed), seed=seed, config=FUSED)
+    status, report = compare(tmp_path / "out", seeds)
+    assert status == 1
+    assert [(c["baseline"], c["run"], c["verdict"]) for c in report["comparisons"]] == [
+        ("stock0", "fused0", "agree"),
+        ("stock1", "fused1", "disagree"),
+        ("stock2", "fused2", "disagree"),
+    ]
+
+
+def test_a_broken_seed_is_not_overlooked(tmp_path, seeds):
+    write_run(seeds / "stock3", [math.nan] * STEPS, seed=3)
+    status, report = compare(tmp_path / "out", seeds, write_run(tmp_path / "fused", config=FUSED))
+    assert (status, report["comparisons"][0]["verdict"]) == (1, "agree")
+    assert "stock3: train_loss is NaN at step 1" in report["faults"][0]
+
+
+@pytest.mark.parametrize(("energy", "status"), [(11.112, 0), (11.2, 1)])
+def test_monte_carlo_runs_are_judged_by_their_energy(against_stock, energy, status):
+    baseline = {"summary": {"energy": 11.11, "energy_error": 0.001}}
+    summary = {"energy": energy, "energy_error": 0.001}
+    assert against_stock(shifted(0.05, 9), baseline=baseline, summary=summary)[0] == status
+
+
+def test_says_when_fused_layers_ran_no_kernel(against_stock):
+    _, report = against_stock(summary={"backend": "reference", "kernel_calls": {}})
+    assert report["warnings"] == ["fused asked for fused layers, but no compiled kernel ran"]
