@@ -1,0 +1,123 @@
+"""The GPT-2 block: attention's output bias and dropout, the residual sum and `ln_2` in one kernel.
+
+Its MLP is a chain, fused on its own.
+"""
+
+import ast
+import inspect
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusezoo.layers._swap import joins
+from fusezoo.layers._swap.dataflow import Symbol, trace, unknown_version
+from fusezoo.layers._swap.retype import Match, class_of
+from fusezoo.layers._swap.sublayers import RESIDUAL_NORM, require_joinable
+
+# Checkpointing is applied again to every subclass. The other renames `past_key_values`.
+_KNOWN_DECORATORS = {"forward_with_checkpointing", "wrapped_func"}
+_KNOWN_NAMES = {
+    *("ln_1", "attn", "ln_2", "mlp"),
+    *("hasattr", "ValueError", "ln_cross_attn", "crossattention"),
+}
+
+
+def _identity(input: Tensor) -> Tensor:
+    return input
+
+
+@dataclass(frozen=True)
+class GPT2Block:
+    attention_class: type[nn.Module]
+
+    def __call__(
+        self,
+        block: Any,
+        hidden_states: Any = None,
+        cache: Any = None,
+        attention_mask: Any = None,
+        encoder_hidden_states: Any = None,
+        encoder_attention_mask: Any = None,
+        use_cache: Any = False,
+        **kwargs: Any,
+    ) -> Any:
+        attention = block.attn
+        if (
+            torch.compiler.is_compiling()  # which cannot trace the copy below
+            or encoder_hidden_states is not None
+            or "past_key_values" in kwargs
+            or type(attention) is not self.attention_class
+            or not (joins.is_unobserved(attention) and joins.takes_kernels(hidden_states))
+        ):
+            return NotImplemented
+        # A shallow copy runs the library's own attention, up to the two steps that we take over.
+        headless = object.__new__(self.attention_class)
+        vars(headless).update(vars(attention), c_proj=_identity, resid_dropout=_identity)
+        context, _ = headless.forward(
+            block.ln_1(hidden_states),
+            cache=cache,
+            attention_mask=attention_mask,
+            use_cache=use_cache,
+            **kwargs,
+        )
+        normed, total = joins.add_norm(
+            context, attention.resid_dropout, hidden_states, block.ln_2, linear=attention.c_proj
+        )
+        return total + block.mlp(normed)
+
+
+def _expected(self: Any, hidden: Symbol, cache: Symbol, mask: Symbol, *rest: Any) -> Any:
+    attended, _ = self.attn(self.ln_1(hidden), cache=cache, attention_mask=mask, use_cache=rest[-1])
+    total = attended + hidden
+    return total + self.mlp(self.ln_2(total))
+
+
+def match_gpt2_block(block: Any) -> Match | None:
+    if not any(cls.__name__.endswith("GPT2Block") for cls in type(block).__mro__):
+        return None
+    forward: Any = class_of(block).forward
+    while hasattr(forward, "__wrapped__"):
+        if forward.__code__.co_name not in _KNOWN_DECORATORS:
+            raise unknown_version(f"its forward is wrapped in {forward.__code__.co_name}")
+        forward = forward.__wrapped__
+    if _arguments(forward)[1:] != _arguments(GPT2Block.__call__)[2:]:
+        raise unknown_version(f"its forward takes {', '.join(_arguments(forward)[1:])}")
+    if others := sorted(set(forward.__code__.co_names) - _KNOWN_NAMES):
+        raise unknown_version(f"its forward also uses {', '.join(others)}")
+    inputs = Symbol("input"), Symbol("cache"), Symbol("mask"), None, None, Symbol("use_cache")
+    if trace(block, forward, *inputs) != trace(block, _expected, *inputs):
+        raise unknown_version("it calls its child modules in another way")
+    _require_projection_last(type(block.attn))
+    require_joinable(block.attn.resid_dropout, block.ln_2)
+    return Match(GPT2Block(type(block.attn)), RESIDUAL_NORM, ("attn.resid_dropout", "ln_2"))
+
+
+def _arguments(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _require_projection_last(attention: type[nn.Module]) -> None:
+    """Checks that the attention stores nothing and returns `resid_dropout(c_proj(...))` first."""
+    try:
+        function: Any = ast.parse(textwrap.dedent(inspect.getsource(attention.forward))).body[0]
+    except (OSError, TypeError, SyntaxError) as error:
+        raise unknown_version("the source of its attention cannot be read") from error
+    ending = [
+        "attn_output = self.c_proj(attn_output)",
+        "attn_output = self.resid_dropout(attn_output)",
+        "return (attn_output, attn_weights)",
+    ]
+    earlier = [node for statement in function.body[:-3] for node in ast.walk(statement)]
+    if [ast.unparse(node) for node in function.body[-3:]] != ending or any(
+        map(_interferes, earlier)
+    ):
+        raise unknown_version("its attention does not simply end in c_proj and resid_dropout")
+
+
+def _interferes(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute):
+        return node.attr in ("c_proj", "resid_dropout") or isinstance(node.ctx, ast.Store)
+    return isinstance(node, ast.Return)
