@@ -1,0 +1,162 @@
+"""Determinants and their derivatives as plain values, from a kernel or from the reference.
+
+Nothing here is differentiable or conjugates anything. The reference branches on its data, so it
+is wrapped in ops of its own, which torch.compile and fake tensors do not look into.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusezoo.ops._dispatch import use_kernel
+from fusezoo.ops._native import define
+from fusezoo.ops.reference import det as reference
+
+_KERNEL_DTYPES = (torch.float32, torch.float64)
+_MAX_CPU_ORDER, _MAX_CUDA_ORDER = 64, 32
+# How many copies of its input a higher derivative holds at once.
+_ROWS_AT_ONCE = 16
+
+
+@define("det_forward(Tensor input) -> Tensor")
+def _det_kernel(input: Tensor) -> Tensor:
+    return input.new_empty(input.shape[:-2])
+
+
+@define("slogdet_forward(Tensor input) -> (Tensor, Tensor)")
+def _slogdet_kernel(input: Tensor) -> tuple[Tensor, Tensor]:
+    return input.new_empty(input.shape[:-2]), input.new_empty(input.shape[:-2])
+
+
+@define("det_backward(Tensor input, Tensor weight, bool log) -> Tensor")
+def _gradient_kernel(input: Tensor, weight: Tensor, log: bool) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+@define("det_lu(Tensor input) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+def _factor(input: Tensor) -> tuple[Tensor, ...]:
+    batch = input.shape[:-2]
+    return (
+        input.new_empty(input.shape).mT,
+        input.new_empty(input.shape[:-1], dtype=torch.int32),
+        input.new_empty(batch, dtype=torch.bool),
+        input.new_empty(batch),
+        input.new_empty(batch, dtype=input.dtype.to_real()),
+    )
+
+
+@define(
+    "det_lu_backward(Tensor input, Tensor weight, bool log, Tensor lu, Tensor pivots, "
+    "Tensor trusted, Tensor mantissa, Tensor exponent) -> Tensor"
+)
+def _gradient_from_factors(input: Tensor, weight: Tensor, log: bool, *factors: Tensor) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+@define("det_hessian_product(Tensor input, Tensor weight, Tensor direction) -> Tensor")
+def _hessian_product(input: Tensor, weight: Tensor, direction: Tensor) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+def _has_kernel(input: Tensor, weight: Tensor | None = None) -> bool:
+    limit = _MAX_CPU_ORDER if input.is_cpu else _MAX_CUDA_ORDER
+    return input.dtype in _KERNEL_DTYPES and input.shape[-1] <= limit and use_kernel(input, weight)
+
+
+def det(input: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+    """The determinant, and any factors that would spare `gradient` some work."""
+    if _has_kernel(input):
+        return _det_kernel(input), ()
+    factors = reference.Factors(*_factor(input))
+    return reference.det(factors), factors
+
+
+def slogdet(input: Tensor) -> tuple[tuple[Tensor, Tensor], Sequence[Tensor]]:
+    """As det, for (sign, logabsdet)."""
+    if _has_kernel(input):
+        return _slogdet_kernel(input), ()
+    factors = reference.Factors(*_factor(input))
+    return reference.slogdet(factors), factors
+
+
+def gradient(input: Tensor, weight: Tensor, log: bool, factors: Sequence[Tensor] = ()) -> Tensor:
+    """`weight` times the cofactor matrix, or with `log` times the transposed inverse."""
+    result: Tensor
+    if not factors and _has_kernel(input, weight):
+        result = _gradient_kernel(input, weight, log)
+    else:
+        result = _gradient_from_factors(input, weight, log, *(factors or _factor(input)))
+    return result
+
+
+def cofactor_derivative(input: Tensor, weight: Tensor, directions: Sequence[Tensor]) -> Tensor:
+    """`weight` times the cofactor matrix, differentiated once along each of `directions`."""
+    if not directions:
+        return gradient(input, weight, False)
+    if len(directions) == 1 and input.shape[-1] > _ROWS_AT_ONCE:
+        result: Tensor = _hessian_product(input, weight, directions[0])
+        return result
+    return _by_replacing_rows(input, weight, directions)
+
+
+def _by_replacing_rows(input: Tensor, weight: Tensor, directions: Sequence[Tensor]) -> Tensor:
+    """det is linear in each row, so its derivative along V is the sum over i of the determinants
+    with row i taken from V. That holds at any rank, and costs n times as much for each order.
+    """
+    first, *others = (direction.unsqueeze(-3) for direction in directions)
+    rows = torch.eye(input.shape[-1], dtype=torch.bool, device=input.device).unsqueeze(-1)
+    # Skipping the zero rows of V keeps singular terms, which are zero, off the slow path.
+    used = (directions[0] != 0).any(-1)
+    weights = torch.where(used, weight.unsqueeze(-1), 0)
+    parts = []
+    chunks = rows.split(_ROWS_AT_ONCE), weights.split(_ROWS_AT_ONCE, -1)
+    for row, share in zip(*chunks, strict=True):
+        replaced = torch.where(row & used.unsqueeze(-2).unsqueeze(-1), first, input.unsqueeze(-3))
+        remaining = [torch.where(row, 0, direction) for direction in others]
+        terms = cofactor_derivative(replaced, share, remaining)
+        parts.append(torch.where(row, 0, terms).sum(-3))
+    return sum(parts[1:], parts[0])
+
+
+def under_autocast(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def sandwich(left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
+    """`left @ middle.mT @ right` in full precision, whatever autocast says."""
+    if not under_autocast(left):
+        return left @ middle.mT @ right
+    with torch.autocast(left.device.type, enabled=False):
+        return sandwich(left, middle, right)
+
+
+def _checked_hessian_product(input: Tensor, weight: Tensor, direction: Tensor) -> Tensor:
+    """Jacobi's formula, differentiated. Its two terms cancel near a singular matrix."""
+    cofactors = gradient(input, weight, False)
+    inverse = gradient(input, torch.ones_like(weight), True)
+    trace = (inverse * direction).sum((-2, -1), keepdim=True)
+    result = (trace * cofactors - sandwich(cofactors, direction, inverse)).contiguous()
+
+    size, *factor_sizes = (x.abs().amax((-2, -1)) for x in (result, cofactors, direction, inverse))
+    limits = torch.finfo(size.dtype)
+    accurate = torch.stack(factor_sizes).prod(0) * limits.eps**0.25 <= size
+    in_range = size.isfinite() & ((factor_sizes[0] >= limits.tiny / limits.eps) | (weight == 0))
+    rest = ~(accurate & in_range)
+    result[rest] = _by_replacing_rows(input[rest], weight[rest], [direction[rest]])
+    return result
+
+
+def _reference_factor(input: Tensor) -> tuple[Tensor, ...]:
+    lu, *others = reference.factor(input)
+    return lu, *(other.contiguous() for other in others)
+
+
+def _reference_gradient(input: Tensor, weight: Tensor, log: bool, *factors: Tensor) -> Tensor:
+    return reference.gradient(input, reference.Factors(*factors), weight, log).contiguous()
+
+
+_implementations = torch.library.Library("fusezoo", "IMPL", "CompositeExplicitAutograd")
+_implementations.impl("det_lu", _reference_factor)
+_implementations.impl("det_lu_backward", _reference_gradient)
+_implementations.impl("det_hessian_product", _checked_hessian_product)

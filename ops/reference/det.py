@@ -1,0 +1,157 @@
+"""Determinants and their first derivatives in plain torch: real or complex, of any size.
+
+torch's LU does the work. A matrix whose pivots show that it is singular, or that something may
+have overflowed or underflowed, is done again on a slow path. These functions give values only:
+ops/_det_derivatives.py differentiates them.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusezoo.ops.reference._unbounded import Unbounded, det_and_cofactors
+
+# Above this order unbounded elimination takes so long that a float64 LU is tried before it.
+_LARGE = 128
+# With entries within 2**±200, a zero pivot is no underflow, and 2**-600 is as good as zero.
+_TAME, _NEGLIGIBLE = 2.0**200, 2.0**-600
+
+
+class Factors(NamedTuple):
+    """The LU factors of the transposed matrices, and the determinant."""
+
+    lu: Tensor
+    pivots: Tensor
+    trusted: Tensor  # where the factors can be solved with
+    mantissa: Tensor
+    exponent: Tensor
+
+
+def factor(matrices: Tensor) -> Factors:
+    """Factor `matrices` (..., n, n), n > 0. The determinant is right even where not `trusted`."""
+    factors = _from_lu(matrices, *_lu(matrices))
+    if not factors.trusted.all():
+        doubtful = ~factors.trusted
+        mantissa, exponent = _slow_det(_widened(matrices[doubtful]))
+        factors.mantissa[doubtful] = mantissa.to(factors.mantissa)
+        factors.exponent[doubtful] = exponent.to(factors.exponent)
+    return factors
+
+
+def det(factors: Factors) -> Tensor:
+    return Unbounded(factors.mantissa, factors.exponent).value()
+
+
+def slogdet(factors: Factors) -> tuple[Tensor, Tensor]:
+    size = factors.mantissa.abs()
+    sign = torch.where(size == 0, 0, factors.mantissa / size)  # torch.sgn turns NaN into 0
+    return sign, size.log().add(factors.exponent, alpha=math.log(2))
+
+
+def gradient(matrices: Tensor, factors: Factors, weight: Tensor, log: bool) -> Tensor:
+    """`weight` (...) times the cofactor matrix, or with `log` times the transposed inverse.
+
+    The inverse of a singular matrix is NaN, but 0 under a weight of 0.
+    """
+    result, solved = _solve(factors, weight, log)
+    if not solved.all():
+        rest = ~solved
+        slow = _slow_gradient(_widened(matrices[rest]), _widened(weight[rest]), log)
+        result[rest] = slow.to(result)
+    return result
+
+
+def _lu(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    # LAPACK is column-major, so the transpose of a contiguous matrix is the cheap one to factor.
+    lu, pivots, _ = torch.linalg.lu_factor_ex(matrices.mT)
+    return lu, pivots
+
+
+def _smallest_safe(dtype: torch.dtype) -> float:
+    """Beside a number of this size, whatever underflows is far below rounding."""
+    limits = torch.finfo(dtype)
+    return limits.tiny / limits.eps**2
+
+
+def _from_lu(matrices: Tensor, lu: Tensor, pivots: Tensor) -> Factors:
+    diagonal = lu.diagonal(0, -2, -1)
+    size = diagonal.abs()
+    safe = _smallest_safe(size.dtype)
+    floor = matrices.abs().amax((-2, -1)).clamp_(min=1).mul_(safe)
+    trusted = (size.amin(-1) >= floor) & (size.amax(-1) <= 1 / safe)
+
+    # Each pivot gives up the power of two that keeps the running product near 1.
+    exponents = size.log2().cumsum(-1).round_()
+    shifts = exponents.diff(prepend=torch.zeros_like(exponents[..., :1]))
+    unmoved = pivots == torch.arange(1, lu.shape[-1] + 1, device=lu.device)
+    scaled = torch.where(unmoved, diagonal, -diagonal) / shifts.exp2_()
+    mantissa = scaled.cumprod(-1)[..., -1]
+    return Factors(lu, pivots, trusted, mantissa.clone(), exponents[..., -1].clone())
+
+
+def _solve(factors: Factors, weight: Tensor, log: bool) -> tuple[Tensor, Tensor]:
+    """The gradient from the LU factors, and where it is right."""
+    scale = Unbounded.of(weight)
+    if not log:
+        scale = scale.times(Unbounded(factors.mantissa, factors.exponent))
+    # Solving at the scale of the answer, where that is safe, keeps its small entries.
+    early = scale.exponent.clamp(-16, -math.log2(_smallest_safe(scale.exponent.dtype)))
+    diagonal = (scale.mantissa * early.exp2()).conj()[..., None].expand(factors.pivots.shape)
+    result = torch.linalg.lu_solve(factors.lu, factors.pivots, diagonal.diag_embed(), adjoint=True)
+    result = result.mH.resolve_conj()
+    solved = factors.trusted & result.sum((-2, -1)).isfinite()
+    late = scale.exponent - early
+    if late.any():
+        result = Unbounded(result, late[..., None, None]).value()
+    return result, solved
+
+
+def _widened(values: Tensor) -> Tensor:
+    # The slow path is a long chain of small ops in float64, which suits no accelerator.
+    return values.cpu().to(torch.promote_types(values.dtype, torch.float64))
+
+
+def _factor_large(matrices: Tensor) -> tuple[Factors, Tensor]:
+    """Factors with each true zero pivot made negligible instead, and where there was one."""
+    lu, pivots = _lu(matrices)
+    sizes = torch.cat([matrices, lu], -1).abs()
+    tame = ((sizes == 0) | ((sizes < _TAME) & (sizes > 1 / _TAME))).flatten(1).all(1)
+    zeros = (lu.diagonal(0, -2, -1) == 0) & tame[:, None]
+    lu.diagonal(0, -2, -1).masked_fill_(zeros, _NEGLIGIBLE)
+    return _from_lu(matrices, lu, pivots), zeros.any(1)
+
+
+def _slow_det(matrices: Tensor) -> Unbounded:
+    result = Unbounded.of(matrices.new_full(matrices.shape[:1], math.nan))
+    pending = matrices.isfinite().flatten(1).all(1)
+    if matrices.shape[-1] > _LARGE:
+        factors, singular = _factor_large(matrices)
+        found = Unbounded.of(factors.mantissa * ~singular, factors.exponent)
+        result.put(found.at(factors.trusted), factors.trusted)
+        pending &= ~factors.trusted
+    result.put(det_and_cofactors(matrices[pending])[0], pending)
+    return result
+
+
+def _slow_gradient(matrices: Tensor, weight: Tensor, log: bool) -> Tensor:
+    result = torch.full_like(matrices, math.nan)
+    finite = matrices.isfinite().flatten(1).all(1) & weight.isfinite()
+    result[finite & (weight == 0)] = 0
+    pending = finite & (weight != 0)
+    if matrices.shape[-1] > _LARGE:
+        factors, singular = _factor_large(matrices)
+        found, solved = _solve(factors, weight, log)
+        if log:
+            found[singular] = math.nan
+        result[pending & solved] = found[pending & solved]
+        pending &= ~solved
+
+    dets, cofactors = det_and_cofactors(matrices[pending])
+    scale = Unbounded.of(weight[pending])
+    if log:
+        scale = scale.over(dets)
+        scale.mantissa[dets.mantissa == 0] = math.nan
+    result[pending] = cofactors.times(scale.at(slice(None), None, None)).value()
+    return result
