@@ -44,10 +44,14 @@ from fusezoo.recipes.supervisor import Supervisor
 
 
 @contextmanager
-def _explaining_memory_errors() -> Iterator[None]:
+def _explaining_machine_limits() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
+        if "InvalidCxxCompiler" in str(error):
+            raise RecipeError(
+                "compile=true needs a C++ compiler; install g++ or set CXX"
+            ) from error
         # On a CPU, torch has no exception class for this.
         on_cpu = re.search("can't allocate memory|size calculation overflowed", str(error))
         if not (on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)):
@@ -57,7 +61,7 @@ def _explaining_memory_errors() -> Iterator[None]:
         ) from error
 
 
-@_explaining_memory_errors()
+@_explaining_machine_limits()
 def run_experiment(config: Config, overrides: Sequence[str]) -> None:
     """Check everything that can be checked, and only then write to the run folder and train."""
     run = RunSettings.read(config)

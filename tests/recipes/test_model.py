@@ -50,7 +50,9 @@ def test_fused_model_leaves_torch_no_sum_norm_or_activation():
     ran = {event.key: event.count for event in profile.key_averages()}
     assert not ran.keys() & {"aten::add", "aten::gelu", "aten::layer_norm", "aten::bernoulli_"}
     assert ran["aten::addmm"] == SMALL.depth  # Only the queries, keys and values keep their bias.
-    assert (_native.kernel_calls() - before).total() == 2 + 3 * SMALL.depth
+    calls = {kernel: count for (kernel, _), count in (_native.kernel_calls() - before).items()}
+    assert calls["norm_forward"] == 1  # Only the embeddings' norm follows no sum.
+    assert calls["residual_norm_forward"] == 2 * calls["bias_gelu_forward"] == 2 * SMALL.depth
 
 
 @pytest.mark.parametrize("block", [Block, FusedBlock])
