@@ -1,18 +1,16 @@
 """Argument checks shared by `merged_momentum_` and its optimizer."""
 
-import math
 from collections.abc import Iterable
-from numbers import Real
 
 import torch
 from torch import Tensor
 
+from fusezoo.ops._checks import FLOAT_DTYPES, check_number
 from fusezoo.ops.reference.merged_momentum import Slot
 
 # A schedule that ends at zero can miss it by a rounding error.
 _ALMOST_ZERO = -1e-15
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_DTYPES = (*_FLOATS, torch.complex64, torch.complex128)
+_DTYPES = (*FLOAT_DTYPES, torch.complex64, torch.complex128)
 
 
 def finite(name: str, value: object) -> float:
@@ -21,11 +19,7 @@ def finite(name: str, value: object) -> float:
         if value.numel() != 1:
             raise ValueError(f"{name} must hold one value, got shape {tuple(value.shape)}")
         value = value.item()
-    if not isinstance(value, (float, int, Real)):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__} {value!r}")
-    if not -math.inf < float(value) < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
-    return float(value)
+    return check_number("momentum update", name, value)
 
 
 def non_negative(name: str, value: object) -> float:
@@ -47,9 +41,7 @@ def check_writable(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} is expanded (strides {strides}), so it cannot be written")
 
 
-def _check_dtype(name: str, tensor: object) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+def _check_dtype(name: str, tensor: Tensor) -> None:
     if tensor.dtype not in _DTYPES:
         raise TypeError(
             f"{name} must be float16, bfloat16, float32, float64 or complex, got {tensor.dtype}"

@@ -5,12 +5,16 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from fusezoo.ops._momentum_kernels import try_norm
 from fusezoo.ops._momentum_shards import gather_over_shards, is_distributed, local, placed_like
 from fusezoo.ops.reference import merged_momentum as reference
 
 
 def gradient_norm(params: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
     """The 2-norm of all `grads`, over all ranks where they are sharded."""
+    if (norm := try_norm(grads)) is not None:
+        return norm
+
     kinds: dict[Hashable, list[Tensor]] = {}
     for param, given in zip(params, grads, strict=True):
         grad = placed_like(given, param)
@@ -19,12 +23,18 @@ def gradient_norm(params: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
 
     norms = []
     for alike in kinds.values():
-        norm = reference.total_norm([_stored_values(local(grad)) for grad in alike])
+        norm = combined_norm([_stored_values(local(grad)) for grad in alike])
         norms.append(gather_over_shards(norm, alike[0]) if is_distributed(alike[0]) else norm)
-    return reference.total_norm(norms)
+    return combined_norm([norm.to(grads[0].device) for norm in norms])
+
+
+def combined_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """The 2-norm of all elements of some plain tensors."""
+    norm = try_norm(tensors)
+    return reference.total_norm(tensors) if norm is None else norm
 
 
 def _stored_values(grad: Tensor) -> Tensor:
-    if grad.layout != torch.strided:
-        grad = grad.to_sparse().coalesce().values()
-    return torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
+    if grad.is_sparse:
+        grad = grad.coalesce().values()
+    return (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).contiguous()

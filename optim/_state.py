@@ -27,8 +27,9 @@ def _dtype_and_device(param: Tensor, group: Group) -> tuple[torch.dtype, torch.d
 def _new(param: Tensor, group: Group, values: Tensor | None = None) -> Tensor:
     """A tensor of state in the parameter's own memory order, which is what the kernels need."""
     dtype, device = _dtype_and_device(param, group)
-    tensor = torch.zeros_like(param, dtype=dtype, device=device)
-    return tensor if values is None else tensor.copy_(values)
+    # Given a lazy tensor and `device=`, zeros_like returns a wrapper that no kernel can write to.
+    tensor = torch.zeros_like(param.to(device), dtype=dtype)
+    return tensor if values is None else tensor.copy_(values.to(device))
 
 
 def completed(state: State, param: Tensor, group: Group) -> State:

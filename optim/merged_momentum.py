@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable
-from operator import attrgetter
-from typing import Any, NamedTuple, overload
+from itertools import compress, islice
+from operator import is_
+from typing import NamedTuple, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from fusezoo.ops._momentum_checks import check_writable, finite, non_negative
-from fusezoo.ops._momentum_norm import gradient_norm
+from fusezoo.ops._momentum_kernels import Batch, try_update_
+from fusezoo.ops._momentum_norm import combined_norm, gradient_norm
 from fusezoo.ops._momentum_shards import local
-from fusezoo.ops._momentum_update import Batch, update_
-from fusezoo.ops.reference.merged_momentum import Rule, total_norm
+from fusezoo.ops._momentum_update import update_
+from fusezoo.ops.reference.merged_momentum import Rule
 from fusezoo.optim._state import MASTER, VELOCITY, Group, State, completed, restored
 
 # Every state dict of SGD has these, and that of another optimizer does not.
@@ -31,6 +33,17 @@ class _Work(NamedTuple):
     lrs: list[float] | Tensor
     weight_decay: float
     rule: Rule
+
+    def only(self, chosen: list[bool]) -> "_Work":
+        params, grads = compress(self.params, chosen), compress(self.grads, chosen)
+        return self._replace(params=list(params), grads=list(grads))
+
+    def batch(self, states: list[State]) -> Batch:
+        velocities = [state[VELOCITY] for state in states] if self.rule.momentum else []
+        masters = {}
+        if self.rule.follow_params:
+            masters = {i: state[MASTER] for i, state in enumerate(states) if MASTER in state}
+        return Batch(self.params, self.grads, velocities, masters, self.lrs, [self.weight_decay])
 
 
 class MergedMomentum(Optimizer):
@@ -92,7 +105,7 @@ class MergedMomentum(Optimizer):
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter appears twice in one group")
         for index, param in enumerate(group["params"]):
-            if not torch.nn.parameter.is_lazy(param):
+            if param.requires_grad and not torch.nn.parameter.is_lazy(param):
                 check_writable(f"params[{index}]", param)
         self.param_groups.append(group)
 
@@ -147,37 +160,50 @@ class MergedMomentum(Optimizer):
         works = [work for work in map(_collect, self.param_groups) if work.params]
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         self.grad_norm = _clip_norm(works, grad_scale)
+        position = 0
         for work in works:
             rule = work.rule._replace(
                 grad_norm=None if work.group["max_grad_norm"] is None else self.grad_norm,
                 grad_scale=grad_scale,
                 found_inf=None if found_inf is None else local(found_inf),
             )
-            self._update_group(work, rule)
+            if not _try_kernel(work, self._states(work.params, position), rule):
+                self._complete_state_and_update(work, rule)
+            position += len(work.params)
 
-    def _update_group(self, work: _Work, rule: Rule) -> None:
-        # SGD does not dampen a parameter's first gradient, so a velocity must not be created by a
-        # step that is then skipped. Finding that out is the one wait for the device.
-        is_new = [self.state.get(param, {}).get(VELOCITY) is None for param in work.params]
-        must_know = rule.dampening != 0 and rule.momentum != 0 and any(is_new)
-        if rule.found_inf is not None and (must_know or rule.found_inf.is_cpu) and rule.found_inf:
+    def _states(self, params: list[Tensor], position: int = 0) -> list[State]:
+        # Hashing a tensor runs Python code. State is made in the order of the step, so it is
+        # usually found quicker by `position`, the number of parameters that came before these.
+        end = position + len(params)
+        if end <= len(self.state) and all(map(is_, islice(self.state, position, end), params)):
+            return list(islice(self.state.values(), position, end))
+        return [self.state.get(param, {}) for param in params]
+
+    def _complete_state_and_update(self, work: _Work, rule: Rule) -> None:
+        states = self._states(work.params)
+        is_new = [state.get(VELOCITY) is None for state in states]
+        # SGD does not dampen a parameter's first gradient, so a step that is skipped must not
+        # create a velocity. Finding that out is the only wait for a GPU.
+        dampens_new = rule.dampening != 0 and rule.momentum != 0 and any(is_new)
+        found_inf = rule.found_inf
+        if found_inf is not None and (dampens_new or found_inf.is_cpu) and found_inf.item():
             return
-        for param in work.params:
-            if state := completed(self.state.get(param, {}), param, work.group):
+        for param, state in zip(work.params, states, strict=True):
+            if completed(state, param, work.group):
                 self.state[param] = state
-        for new in (False, True):
-            chosen = [index for index, flag in enumerate(is_new) if flag == new]
-            part = work._replace(
-                params=[work.params[i] for i in chosen], grads=[work.grads[i] for i in chosen]
-            )
-            update_(self._batch(part), rule._replace(dampening=0.0) if new else rule)
+        if dampens_new:
+            new, work = work.only(is_new), work.only([not flag for flag in is_new])
+            update_(new.batch(self._states(new.params)), rule._replace(dampening=0.0))
+        update_(work.batch(self._states(work.params)), rule)
 
-    def _batch(self, work: _Work) -> Batch:
-        nothing: dict[str, Any] = {}
-        states = [self.state.get(param, nothing) for param in work.params]
-        velocities = [state.get(VELOCITY) for state in states] if work.rule.momentum else []
-        masters = {index: state[MASTER] for index, state in enumerate(states) if MASTER in state}
-        return Batch(work.params, work.grads, velocities, masters, work.lrs, [work.weight_decay])
+
+def _try_kernel(work: _Work, states: list[State], rule: Rule) -> bool:
+    """The usual step, where all state is there and fits."""
+    try:
+        batch = work.batch(states)
+    except KeyError:
+        return False
+    return not work.group["offload"] and try_update_(batch, rule)
 
 
 def _check_options(group: Group) -> None:
@@ -191,10 +217,9 @@ def _check_options(group: Group) -> None:
 
 def _collect(group: Group) -> _Work:
     params = group["params"]
-    grads = list(map(attrgetter("grad"), params))
-    if type(None) in map(type, grads):
+    grads = [grad for param in params if (grad := param.grad) is not None]
+    if len(grads) != len(params):
         params = [param for param in params if param.grad is not None]
-        grads = [grad for grad in grads if grad is not None]
 
     limit = group["max_grad_norm"]
     if limit is not None and limit != math.inf and finite("max_grad_norm", limit) <= 0:
@@ -229,5 +254,5 @@ def _clip_norm(works: list[_Work], grad_scale: Tensor | None) -> Tensor | None:
     for rescale, (params, grads) in by_rescale.items():
         norm = gradient_norm(params, grads)
         norms.append(norm if rescale == 1 else norm * rescale)
-    norm = norms[0] if len(norms) == 1 else total_norm(norms)
+    norm = norms[0] if len(norms) == 1 else combined_norm(norms)
     return norm if grad_scale is None else norm / grad_scale.to(norm.device).reshape(())

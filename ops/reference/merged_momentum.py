@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # What torch.nn.utils.clip_grad_norm_ adds to the norm.
-CLIP_EPS = 1e-6
+_CLIP_EPS = 1e-6
 
 
 class Rule(NamedTuple):
@@ -52,7 +52,8 @@ def _grad_factor(rule: Rule) -> float | Tensor:
     if rule.grad_scale is not None:
         factor = factor / rule.grad_scale.to(_widest_float(rule.grad_scale.device)).reshape(())
     if rule.grad_norm is not None:
-        factor = factor * (rule.max_grad_norm / (rule.grad_norm + CLIP_EPS)).clamp(max=1)
+        norm = rule.grad_norm + _CLIP_EPS
+        factor = factor * torch.where(norm <= rule.max_grad_norm, 1.0, rule.max_grad_norm / norm)
     return factor
 
 
