@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, Strategy
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from fusezoo.recipes.checkpoint import CheckpointFile, read_checkpoint
 from fusezoo.recipes.errors import RecipeError

@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins.environments import (
+from lightning.fabric.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
     SLURMEnvironment,
@@ -68,7 +68,7 @@ def _check_launcher(processes: int, nodes: int) -> None:
         if nodes > 1:
             raise RecipeError("trainer.num_nodes above 1 needs a launcher: torchrun or srun")
         return
-    started = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS", 1))
+    started = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS", "1"))
     if started != processes:
         raise RecipeError(
             f"the launcher started {started} processes and the settings ask for {processes}; "
@@ -110,9 +110,7 @@ def process_group(processes: int, worker: Callable[..., object], *args: Any) -> 
         yield
     except BaseException as error:
         done.set()
-        # A lost connection is a RuntimeError. The worker's own traceback, if any, has the cause.
-        lost = isinstance(error, RuntimeError) and workers and wait(_sentinels(workers), timeout=2)
-        lost = lost and re.search("gloo|nccl|connection", str(error), re.IGNORECASE)
+        lost = _lost_a_worker(error, workers)
         for process in workers:
             process.kill()
         if lost:
@@ -183,6 +181,12 @@ def _exit_with_parent() -> None:
 
 def _sentinels(workers: list[BaseProcess]) -> list[int]:
     return [process.sentinel for process in workers]
+
+
+def _lost_a_worker(error: BaseException, workers: list[BaseProcess]) -> bool:
+    """If so, the cause is in the worker's own traceback, not in the broken connection's."""
+    about_group = re.search("gloo|nccl|connection", str(error), re.IGNORECASE)
+    return bool(workers and about_group and wait(_sentinels(workers), timeout=2))
 
 
 def _watch_workers(workers: list[BaseProcess], done: threading.Event) -> None:

@@ -60,7 +60,9 @@ class Optimization:
             rest["weight_decay"] = 0.0
         # Not hydra's `instantiate`, which would turn the groups into DictConfigs.
         try:
-            self.optimizer = kind([g for g in (matrices, rest) if g["params"]], **options)
+            self.optimizer: torch.optim.Optimizer = kind(
+                [g for g in (matrices, rest) if g["params"]], **options
+            )
         except (TypeError, ValueError, RuntimeError, IndexError) as error:
             raise RecipeError(f"optim: {one_line(error)}") from error
         if self._masters:

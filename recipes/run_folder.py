@@ -37,8 +37,8 @@ def check_format(path: Path, content: object) -> None:
         )
 
 
-def _digest(config: object) -> str:
-    return hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode()).hexdigest()
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
 
 
 class RunFolder:
@@ -81,21 +81,26 @@ class RunFolder:
                 path.unlink()
 
     def write_settings(self, config: Config, overrides: Sequence[str]) -> None:
-        launch = {"overrides": list(overrides), "config_digest": _digest(config)}
-        replace_text(self._launch, json.dumps({"format_version": FORMAT_VERSION, **launch}) + "\n")
-        replace_text(self._config, yaml.safe_dump(config, allow_unicode=True, sort_keys=False))
+        text = yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
+        # The old config stays valid too, for whoever looks between the two writes.
+        digests = [_digest(text.encode()), *self._config_digest()]
+        launch = {"format_version": FORMAT_VERSION, "overrides": overrides, "configs": digests}
+        replace_text(self._launch, json.dumps(launch) + "\n")
+        replace_text(self._config, text)
+
+    def _config_digest(self) -> list[str]:
+        return [_digest(self._config.read_bytes())] if self._config.exists() else []
 
     def read_overrides(self) -> list[str]:
         """The command-line settings that the run was given so far."""
+        found = self._config_digest()
         try:
             launch = json.loads(self._launch.read_bytes())
             check_format(self._launch, launch)
             overrides = [str(override) for override in launch["overrides"]]
-            edited = self._config.exists() and launch["config_digest"] != _digest(
-                yaml.safe_load(self._config.read_bytes())
-            )
-        except (ValueError, KeyError, TypeError, yaml.YAMLError) as error:
-            raise RecipeError(f"the run in {self.path} has a damaged file: {error}") from error
+            edited = any(digest not in launch["configs"] for digest in found)
+        except (ValueError, KeyError, TypeError) as error:
+            raise RecipeError(f"{self._launch} is damaged: {error}") from error
         if edited:
             raise RecipeError(
                 f"{self._config} was edited, but it is only a record; "

@@ -5,6 +5,7 @@ Shapes: B sequences, T positions, C width, H heads, D = C / H, V vocabulary.
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -54,21 +55,26 @@ def _angles(length: int, heads: int, head_width: int) -> Tensor:
     return torch.cat([angles, angles, torch.zeros_like(angles)], dim=1)  # (T, 3C / 2)
 
 
-class Rotary:
-    """Rotary positions for packed queries, keys and values, as one complex product.
-
-    The table is no buffer, because converting the model to bfloat16 would round it.
-    """
+class Rotary(nn.Module):
+    """Rotary positions for packed queries, keys and values, as one complex product."""
 
     def __init__(self, settings: GPTSettings) -> None:
+        super().__init__()
         angles = _angles(settings.context, settings.heads, settings.width // settings.heads)
-        self._exact = self._table = torch.stack([angles.cos(), angles.sin()], dim=-1)
+        self._exact = torch.stack([angles.cos(), angles.sin()], dim=-1)
+        self._table = self._exact.float()
 
-    def __call__(self, qkv: Tensor) -> Tensor:  # (B, T, 3C)
-        pairs = qkv.to(torch.promote_types(qkv.dtype, torch.float32)).unflatten(-1, (-1, 2))
-        if (self._table.dtype, self._table.device) != (pairs.dtype, pairs.device):
-            self._table = self._exact.to(pairs.dtype).to(pairs.device)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Rotary":
+        """The table follows `to()` like a buffer, but never to below float32."""
+        moved = fn(self._table[:0])
+        self._table = self._exact.to(torch.promote_types(moved.dtype, torch.float32)).to(
+            moved.device
+        )
+        return self
+
+    def forward(self, qkv: Tensor) -> Tensor:  # (B, T, 3C)
         table = self._table[: qkv.shape[1]]
+        pairs = qkv.to(table.dtype).unflatten(-1, (-1, 2))
         if torch.compiler.is_compiling():  # Inductor generates no code for complex numbers.
             (x, y), (cos, sin) = pairs.unbind(-1), table.unbind(-1)
             turned = torch.stack([x * cos - y * sin, x * sin + y * cos], dim=-1)

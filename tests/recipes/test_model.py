@@ -71,7 +71,7 @@ def test_a_position_cannot_see_later_ones():
 
 def test_rotary_turns_queries_and_keys_by_position():
     qkv = torch.randn(1, 7, 3, 4, 6, dtype=torch.float64)
-    turned = Rotary(SMALL)(qkv.flatten(2)).view_as(qkv)
+    turned = Rotary(SMALL).double()(qkv.flatten(2)).view_as(qkv)
     assert torch.equal(turned[:, :, 2], qkv[:, :, 2])
     for position, part, pair in [(5, 0, 0), (3, 1, 2)]:
         angle = position * 10_000 ** (-pair / 3)
