@@ -1,0 +1,56 @@
+"""Interleaved timing, so that a noisy machine disturbs every contender alike."""
+
+import ctypes
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+_SHORTEST_SAMPLE = 2e-3  # seconds
+_LEAST_ROUNDS = 9
+
+
+@dataclass(frozen=True)
+class Timing:
+    median: float  # seconds a call
+    spread: float  # the interquartile range, as a share of the median
+
+
+def keep_freed_memory() -> bool:
+    """Tells glibc to neither map nor unmap, so that no contender pays for fresh pages."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    trim_threshold, mmap_max = -1, -4
+    return bool(mallopt and mallopt(mmap_max, 0) and mallopt(trim_threshold, 2**31 - 1))
+
+
+def _seconds(run: Callable[[], object], calls: int, device: torch.device) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def interleaved(
+    runs: Mapping[str, Callable[[], object]], seconds: float, device: torch.device
+) -> dict[str, Timing]:
+    """Times the contenders in turns, for about `seconds` in all, rotating who goes first."""
+    calls = {}
+    for name, run in runs.items():
+        _seconds(run, 2, device)  # compiles, and grows the heap
+        calls[name] = 1 + int(_SHORTEST_SAMPLE / _seconds(run, 1, device))
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    order = list(runs)
+    gc.collect()
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or len(samples[order[0]]) < _LEAST_ROUNDS:
+        for name in order:
+            samples[name].append(_seconds(runs[name], calls[name], device))
+        order.append(order.pop(0))
+    quartiles = {name: statistics.quantiles(times) for name, times in samples.items()}
+    return {name: Timing(mid, (high - low) / mid) for name, (low, mid, high) in quartiles.items()}
