@@ -8,6 +8,7 @@ from typing import Literal
 from fusezoo.recipes.compare import pairing
 from fusezoo.recipes.compare.errors import UnusableInput
 from fusezoo.recipes.compare.faults import faults_of, unequal_lengths
+from fusezoo.recipes.compare.gaps import first_parting, measure_gaps
 from fusezoo.recipes.compare.metrics_csv import Curve
 from fusezoo.recipes.compare.noise import drift, loss_scale, noise_of
 from fusezoo.recipes.compare.runs import Run
@@ -30,6 +31,7 @@ class Comparison:
     findings: list[str] = field(default_factory=list)
     differences: Curve = field(default_factory=dict)
     tolerances: Curve = field(default_factory=dict)
+    allows_bursts: bool = False
     first_diverging_step: int | None = None
     gradient_step: int | None = None
     gradients: list[pairing.TensorDifference] = field(default_factory=list)
@@ -51,6 +53,7 @@ def pair_up(baseline: Run, run: Run, tolerance: float | None) -> Comparison:
     result = Comparison(baseline, run)
     result.differences = _subtract(run.loss, baseline.loss)
     noise = noise_of(baseline, run)
+    result.allows_bursts = noise.bursts and tolerance is None
     allowed = noise.loss * loss_scale(baseline)
     for step in sorted({*result.differences, *baseline.val_loss}):
         result.tolerances[step] = allowed * drift(step) if tolerance is None else tolerance
@@ -88,10 +91,6 @@ def _subtract(a: Curve, b: Curve) -> Curve:
     return {step: value - b[step] for step, value in a.items() if step in b}
 
 
-def _first_beyond(differences: Curve, tolerances: Curve) -> int | None:
-    return next((s for s, d in differences.items() if not abs(d) <= tolerances[s]), None)
-
-
 def _judge_curves(result: Comparison) -> float:
     """Returns the step at which the curves part, or infinity."""
     baseline, run = result.baseline, result.run
@@ -101,37 +100,39 @@ def _judge_curves(result: Comparison) -> float:
         run.metric: result.differences,
         "val_loss": _subtract(run.val_loss, baseline.val_loss),
     }
-    partings = [
-        (step, metric, abs(differences[step]))
-        for metric, differences in curves.items()
-        if (step := _first_beyond(differences, result.tolerances)) is not None
-    ]
-    if not partings:
+    gaps = measure_gaps(curves, result.tolerances)
+    parting = first_parting(gaps, result.allows_bursts)
+    if parting is not None:
+        result.first_diverging_step = parting.step
         result.conclude(
-            True,
-            f"{run.metric} stays within rounding noise: it differs by at most "
-            f"{result.max_difference:.1e} over {len(result.differences)} steps",
+            False,
+            f"{parting.metric} first diverges at step {parting.step}: it differs by "
+            f"{parting.size:.1e}, where {parting.allowed:.1e} is allowed",
         )
-        return math.inf
-    step, metric, size = min(partings, key=lambda parting: parting[0])
-    result.first_diverging_step = step
+        return parting.step
     result.conclude(
-        False,
-        f"{metric} first diverges at step {step}: it differs by {size:.1e}, "
-        f"where {result.tolerances[step]:.1e} is allowed",
+        True,
+        f"{run.metric} stays within rounding noise: it differs by at most "
+        f"{result.max_difference:.1e} over {len(result.differences)} steps",
     )
-    return step
+    if brief := [gap.step for gap in gaps if gap.too_wide]:
+        result.findings.append(
+            f"{len(brief)} points from step {brief[0]} to {brief[-1]} are outside the allowed "
+            "band, in bursts that die down as 16-bit rounding does"
+        )
+    return math.inf
 
 
 def _judge_gradients(result: Comparison, last_step: float) -> None:
     """Looks no further than `last_step`: once the curves have parted, every gradient differs."""
     a, b = result.baseline.evidence, result.run.evidence
-    if not a or not b or not (steps := pairing.shared_gradient_steps(a, b)):
+    noise = noise_of(result.baseline, result.run)
+    if not a or not b or not (steps := pairing.comparable_gradient_steps(a, b, noise)):
         result.findings.append("gradients were not recorded, so only the loss is checked")
         return
     steps = [step for step in steps if step <= last_step]
     for step in steps:
-        found = pairing.gradient_differences(a, b, step, noise_of(result.baseline, result.run))
+        found = pairing.gradient_differences(a, b, step, noise)
         if not found:
             continue
         result.gradient_step, result.gradients = step, found
@@ -168,7 +169,8 @@ def _judge_energy(result: Comparison) -> bool:
         f"the final energies differ by {gap:.1e}, where {allowed:.1e} is allowed",
     )
     if result.paired:
-        parting = _first_beyond(result.differences, result.tolerances)
+        gaps = measure_gaps({"energy": result.differences}, result.tolerances)
+        parting = next((gap.step for gap in gaps if gap.too_wide), None)
         if parting is not None:
             result.findings.append(f"the samples part at step {parting}")
         _judge_gradients(result, last_step=math.inf if parting is None else parting - 1)

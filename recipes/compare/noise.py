@@ -19,12 +19,15 @@ class Noise:
     """Relative, once the weights have drifted."""
     floor: float
     """As a share of all tensors' joint norm: a gradient that is truly zero is all noise."""
+    bursts: bool = False
+    """A few unstable steps can blow 16-bit rounding up a hundredfold before it dies down again.
+    The losses then meet again, but the weights are too far apart to compare gradients."""
 
 
 _FLOAT64 = Noise(loss=1e-9, tensor=1e-6, later_gradient=1e-5, floor=1e-12)
 _FLOAT32 = Noise(loss=1e-4, tensor=5e-4, later_gradient=2e-2, floor=1e-6)
-_FLOAT16 = Noise(loss=1e-2, tensor=2e-2, later_gradient=0.2, floor=1e-4)
-_BFLOAT16 = Noise(loss=5e-2, tensor=0.1, later_gradient=0.4, floor=1e-3)
+_FLOAT16 = Noise(loss=1e-2, tensor=2e-2, later_gradient=0.2, floor=1e-4, bursts=True)
+_BFLOAT16 = Noise(loss=3e-2, tensor=0.1, later_gradient=0.25, floor=1e-3, bursts=True)
 
 
 def noise_of(*runs: Run) -> Noise:

@@ -29,8 +29,9 @@ def why_unpaired(a: Evidence, b: Evidence, noise: Noise) -> list[str]:
     return reasons
 
 
-def shared_gradient_steps(a: Evidence, b: Evidence) -> list[int]:
-    return sorted(a.gradients.keys() & b.gradients.keys())
+def comparable_gradient_steps(a: Evidence, b: Evidence, noise: Noise) -> list[int]:
+    steps = sorted(a.gradients.keys() & b.gradients.keys())
+    return steps[:2] if noise.bursts else steps
 
 
 def gradient_differences(

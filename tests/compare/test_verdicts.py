@@ -73,6 +73,27 @@ def test_noise_follows_the_size_of_the_loss(against_stock, scale, error, status)
     assert against_stock(off, baseline={"curve": curve})[0] == status
 
 
+@pytest.mark.parametrize(
+    ("precision", "steps", "size", "options", "diverges_at"),
+    [
+        ("bf16-mixed", 8, 0.1, [], None),
+        ("bf16-mixed", 30, 0.1, [], 20),
+        ("bf16-mixed", 1, 1.0, [], 20),
+        ("bf16-mixed", 1, 0.1, ["--tolerance", 0.05], 20),
+        ("32-true", 1, 2e-4, [], 20),
+    ],
+)
+def test_only_16_bit_runs_may_have_a_brief_burst(
+    against_stock, precision, steps, size, options, diverges_at
+):
+    curve = losses(steps=100)
+    burst = [loss + size * (20 <= step < 20 + steps) for step, loss in enumerate(curve, 1)]
+    status, report = against_stock(burst, *options, baseline={"curve": curve}, precision=precision)
+    assert report["comparisons"][0]["first_diverging_step"] == diverges_at
+    assert status == (diverges_at is not None)
+    assert ("bursts" in findings(report)) == (diverges_at is None)
+
+
 def test_tolerance_can_be_set(against_stock):
     assert against_stock(shifted(0.01), "--tolerance", 0.02)[0] == 0
 
