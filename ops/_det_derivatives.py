@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusezoo.ops import _det_values as values
+from fusezoo.ops._dispatch import is_transformed, needs_grad
 
 
 class _Rule(torch.autograd.Function):
@@ -21,7 +22,9 @@ class _Rule(torch.autograd.Function):
 
     @classmethod
     def of(cls, *tensors: Tensor) -> Any:
-        return cls.apply(*tensors)
+        if is_transformed() or needs_grad(*tensors):
+            return cls.apply(*tensors)
+        return cls.forward(*tensors)
 
     @classmethod
     def vmap(cls, info: Any, dims: Sequence[int | None], *tensors: Tensor) -> tuple[Any, int]:
@@ -57,9 +60,8 @@ def _contract(derivative: Tensor, direction: Tensor) -> Tensor:
     return (torch.where(idle, 0, derivative) * direction).sum((-2, -1))
 
 
-def _unless_idle(weight: Tensor, regular: Tensor, direction: Tensor) -> Tensor:
-    """`weight`, but 0 for a singular matrix that does not move, which then gives no NaN."""
-    return torch.where(regular | (direction != 0).any(-1).any(-1), weight, 0)
+def _moves(direction: Tensor) -> Tensor:
+    return (direction != 0).any((-2, -1))
 
 
 def _ones(input: Tensor) -> Tensor:
@@ -150,7 +152,8 @@ class SlogDet(_Rule):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor) -> tuple[Tensor, Tensor]:
         with _differentiable_primals(ctx) as (input, sign):
-            weight = _unless_idle(_ones(input), sign != 0, tangent)
+            # A singular matrix that stays put gives no NaN, here or in a higher derivative.
+            weight = ((sign != 0) | _moves(tangent)).to(input.dtype)
             inverse = InverseTranspose.of(input, weight, sign != 0)
             change = _contract(inverse, tangent)
             if input.is_complex():
@@ -181,9 +184,9 @@ class InverseTranspose(_Rule):
     def _along(operands: Sequence[Tensor], direction: Tensor) -> tuple[Tensor, Tensor]:
         """The derivatives in the input, along `direction`, and in the weight."""
         input, weight, regular = operands
-        weighted = InverseTranspose.of(input, _unless_idle(weight, regular, direction), regular)
-        unweighted = InverseTranspose.of(input, regular.to(weight.dtype), regular)
-        return -values.sandwich(weighted, direction, unweighted), unweighted
+        wanted = regular | ((weight != 0) & _moves(direction))
+        inverse = InverseTranspose.of(input, wanted.to(weight.dtype), regular)
+        return values.sandwich(-weight[..., None, None] * inverse, direction, inverse), inverse
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:

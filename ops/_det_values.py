@@ -104,19 +104,29 @@ def _by_replacing_rows(input: Tensor, weight: Tensor, directions: Sequence[Tenso
     """det is linear in each row, so its derivative along V is the sum over i of the determinants
     with row i taken from V. That holds at any rank, and costs n times as much for each order.
     """
-    first, *others = (direction.unsqueeze(-3) for direction in directions)
-    rows = torch.eye(input.shape[-1], dtype=torch.bool, device=input.device).unsqueeze(-1)
+    n, (direction, *others) = input.shape[-1], directions
     # Skipping the zero rows of V keeps singular terms, which are zero, off the slow path.
-    used = (directions[0] != 0).any(-1)
-    weights = torch.where(used, weight.unsqueeze(-1), 0)
+    used = (direction != 0).any(-1)
+    rows = torch.where(used.unsqueeze(-1), direction, input).movedim(-2, -1)
+    weights = torch.where(used, weight.unsqueeze(-1), 0).movedim(-1, 0)
     parts = []
-    chunks = rows.split(_ROWS_AT_ONCE), weights.split(_ROWS_AT_ONCE, -1)
-    for row, share in zip(*chunks, strict=True):
-        replaced = torch.where(row & used.unsqueeze(-2).unsqueeze(-1), first, input.unsqueeze(-3))
-        remaining = [torch.where(row, 0, direction) for direction in others]
-        terms = cofactor_derivative(replaced, share, remaining)
-        parts.append(torch.where(row, 0, terms).sum(-3))
+    for start in range(0, n, _ROWS_AT_ONCE):
+        count = min(_ROWS_AT_ONCE, n - start)
+        new = rows.narrow(-1, start, count)
+        zeros = torch.zeros_like(new)
+        terms = cofactor_derivative(
+            _with_rows(input, new, start),
+            weights.narrow(0, start, count),
+            [_with_rows(other, zeros, start) for other in others],
+        )
+        parts.append(_with_rows(terms, zeros, start).sum(0))
     return sum(parts[1:], parts[0])
+
+
+def _with_rows(matrices: Tensor, rows: Tensor, start: int) -> Tensor:
+    """Copies (count, ..., n, n) of `matrices`, where copy i has `rows[..., i]` as row start + i."""
+    *batch, n, count = rows.shape
+    return matrices.expand(count, *batch, n, n).diagonal_scatter(rows, start, 0, -2)
 
 
 def under_autocast(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusezoo.ops import _det_derivatives as derivatives
 from fusezoo.ops import _det_values as values
 from fusezoo.ops._checks import check_choice
-from fusezoo.ops._dispatch import is_exporting, is_transformed, needs_grad
+from fusezoo.ops._dispatch import apply, is_exporting, is_transformed, needs_grad
 
 __all__ = ["det", "slogdet"]
 
@@ -103,18 +103,18 @@ def _evaluate(input: Tensor, log: bool) -> tuple[Tensor, ...]:
         compiling = torch.compiler.is_compiling()
         result = (torch._dynamo.nonstrict_trace(rule) if compiling else rule)(input)
     elif needs_grad(input):
-        result = (_SlogDet if log else _Det).apply(input)
+        result = apply(_SlogDet if log else _Det, input)
     else:
         result = (values.slogdet if log else values.det)(input)[0]
     return tuple(result) if log else (result,)
 
 
 def _det_rule(input: Tensor) -> Any:
-    return derivatives.Det.of(input)
+    return derivatives.Det.apply(input)
 
 
 def _slogdet_rule(input: Tensor) -> Any:
-    return derivatives.SlogDet.of(input)
+    return derivatives.SlogDet.apply(input)
 
 
 def _is_final_derivative() -> bool:

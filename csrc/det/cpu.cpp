@@ -57,6 +57,8 @@ template <class T, int kOrder>
 class LaneLu {
  public:
   using V = Vec<T>;
+  using Scale = Scaling<T, V, Mask<T>>;
+  using Product = typename Scale::Product;
 
   explicit LaneLu(int n) : n_(n), memory_(n * (stride() + 2 + kBlock)) {}
 
@@ -72,8 +74,7 @@ class LaneLu {
     }
     for (int i = 0; i < n(); ++i) origins()[i] = splat<T>(i);
     const V floor = largest / kSafeSize<T>;
-    mantissa_ = splat(T{1});
-    exponent_ = Mask<T>{};
+    det_ = {};
     trusted_ = ~Mask<T>{};
 
     // Crout's order: each entry is read and written once, with its whole sum held in a register.
@@ -82,7 +83,7 @@ class LaneLu {
       swap_in_pivot(k);
       const V pivot = row(k)[k];
       trusted_ &= (magnitude(pivot) >= floor) & (magnitude(pivot) <= kSafeSize<T>);
-      multiply_det(pivot);
+      det_.multiply(pivot);
       // A true division, so that equal rows cancel exactly.
       for (int i = k + 1; i < n(); ++i) row(i)[k] /= pivot;
       finish_line(k, k + 1, row(k), 1, row(0), stride(), 1);
@@ -90,12 +91,9 @@ class LaneLu {
   }
 
   // Writes the gradients, whose row j solves A x = scale * e_j.
-  FUSEZOO_INLINE void solve(const Group<T>& group, const DetBackwardArgs& args) {
-    V early, third, rest;
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      const GradientScale<T> scale(args, group.index(lane), det(lane));
-      early[lane] = scale.early, third[lane] = scale.late.third, rest[lane] = scale.late.rest;
-    }
+  FUSEZOO_INLINE void write(const Group<T>& group, const DetBackwardArgs& args) {
+    const auto scale =
+        Scale::gradient_scale(group.read_each(args.weight), args.log ? Product{} : det_);
     V* const reciprocals = origins() + n();
     V* const x = reciprocals + n();
     for (int i = 0; i < n(); ++i) reciprocals[i] = 1 / row(i)[i];
@@ -103,7 +101,7 @@ class LaneLu {
     for_each_block(0, n(), [&](int j, auto size) FUSEZOO_LAMBDA {
       V sums[size];
       for (int i = 0; i < n(); ++i) {
-        for (int t = 0; t < size; ++t) sums[t] = origins()[i] == T(j + t) ? early : V{};
+        for (int t = 0; t < size; ++t) sums[t] = origins()[i] == T(j + t) ? scale.early : V{};
         subtract_products(sums, i, row(i), 1, x, 1, n());
         for (int t = 0; t < size; ++t) x[t * n() + i] = sums[t];
       }
@@ -114,13 +112,18 @@ class LaneLu {
       }
       // An infinity anywhere in a solution spreads to its first entry.
       for (int t = 0; t < size; ++t) trusted_ &= sums[t] * reciprocals[0] * 0 == 0;
-      for (int at = 0; at < size * n(); ++at) x[at] = x[at] * third * third * rest;
+      for (int at = 0; at < size * n(); ++at) x[at] = scale.late(x[at]);
       scatter(group, x, size * n(), static_cast<T*>(args.grad.data) + j * n());
     });
   }
 
-  bool trusted(int lane) const { return trusted_[lane]; }
-  Unbounded det(int lane) const { return {mantissa_[lane], static_cast<int>(exponent_[lane])}; }
+  FUSEZOO_INLINE void write(const Group<T>& group, const DetForwardArgs& args) const {
+    group.write_each(args.result, args.logabsdet.data ? det_.sign() : det_.value());
+    if (args.logabsdet.data) group.write_each(args.logabsdet, det_.log_magnitude());
+  }
+
+  // Where the results just written are wrong.
+  Mask<T> doubtful() const { return ~trusted_; }
 
  private:
   int n() const { return kOrder ? kOrder : n_; }
@@ -154,7 +157,7 @@ class LaneLu {
       chosen = size > best ? Mask<T>{} + i : chosen;
       best = size > best ? size : best;
     }
-    mantissa_ = chosen == k ? mantissa_ : -mantissa_;
+    det_.mantissa = chosen == k ? det_.mantissa : -det_.mantissa;
 
     const auto swap_with = [&](int i) FUSEZOO_LAMBDA {
       const auto exchange = [&](V& a, V& b) FUSEZOO_LAMBDA {
@@ -175,19 +178,10 @@ class LaneLu {
     for (rows &= ~(uint64_t{1} << k); rows; rows &= rows - 1) swap_with(__builtin_ctzll(rows));
   }
 
-  // Moves the exponent of the product out of the way. A trusted product is a normal number.
-  FUSEZOO_INLINE void multiply_det(V pivot) {
-    constexpr int kFractionBits = sizeof(T) == 4 ? 23 : 52;
-    const auto field = (Mask<T>)splat<T>(INFINITY), one = (Mask<T>)splat(T{1});
-    const auto bits = (Mask<T>)(mantissa_ * pivot);
-    exponent_ += ((bits & field) - one) >> kFractionBits;
-    mantissa_ = (V)((bits & ~field) | one);
-  }
-
   const int n_;
   const HeapArray<V> memory_;
-  V mantissa_;
-  Mask<T> exponent_, trusted_;
+  Product det_;
+  Mask<T> trusted_;
 };
 
 template <class T, int kOrder, class Args>
@@ -198,24 +192,21 @@ void run(const Args& args) {
     LaneLu<T, kOrder> lu(args.n);
     for (int64_t number = begin; number < end; ++number) {
       const Group<T> group(number, args.count, kOrder ? kOrder : args.n);
-      constexpr bool kBackward = std::is_same_v<Args, DetBackwardArgs>;
       lu.factor(group, static_cast<const T*>(args.input.data));
-      if constexpr (kBackward) lu.solve(group, args);
+      lu.write(group, args);
+      if (!any(lu.doubtful())) continue;
       for (int lane = 0; lane < group.count; ++lane) {
-        if (!lu.trusted(lane)) {
-          rescue<T>(args, group.first + lane);
-        } else if constexpr (!kBackward) {
-          write_det<T>(args, group.first + lane, lu.det(lane));
-        }
+        if (lu.doubtful()[lane]) rescue<T>(args, group.first + lane);
       }
     }
   });
 }
 
-template <class T, class Args>
+// At the smallest orders, loops of unknown length would cost more than the arithmetic.
+template <class T, int kOrder = 2, class Args>
 void dispatch_order(const Args& args) {
-  if (args.n == 2) return run<T, 2>(args);
-  if (args.n == 3) return run<T, 3>(args);
+  if (args.n == kOrder) return run<T, kOrder>(args);
+  if constexpr (kOrder < 7) return dispatch_order<T, kOrder + 1>(args);
   run<T, 0>(args);
 }
 

@@ -58,9 +58,7 @@ struct RowOfMatrix {
       // Moving this row to the front would pass over the unused rows before it.
       const bool odd = __popc(unused & ((1u << source) - 1)) & 1;
       unused &= ~(1u << source);
-      int shift = 0;
-      mantissa = frexp(mantissa * (odd ? -pivot : pivot), &shift);
-      exponent += shift;
+      det.multiply(odd ? -pivot : pivot);
 
       const bool chosen = lane == source;
       const T multiplier = chosen ? 0 : entries[k] / pivot;
@@ -76,13 +74,12 @@ struct RowOfMatrix {
     }
   }
 
-  __device__ Unbounded det() const { return {mantissa, exponent}; }
-
   const int n, lane;
   int64_t index;
   bool writes, trusted = true;
-  T entries[kLanes], floor, mantissa = 1, own_pivot = 1;
-  int exponent = 0, own_step = 0;
+  T entries[kLanes], floor, own_pivot = 1;
+  typename Scaling<T>::Product det;
+  int own_step = 0;
   int row_of_step = 0;  // lane k holds the row that gave pivot k
 };
 
@@ -90,22 +87,23 @@ template <class T, int kLanes>
 __global__ void __launch_bounds__(kThreads) det_forward_kernel(DetForwardArgs args) {
   RowOfMatrix<T, kLanes> row(args);
   row.template eliminate<false>();
-  if (row.writes && row.lane == 0) {
-    write_det<T>(args, row.index, row.trusted ? row.det() : Unbounded{NAN, 0});
-  }
+  if (!row.writes || row.lane != 0) return;
+  write_det<T>(args, row.index, row.det);
+  if (!row.trusted) static_cast<T*>(args.result.data)[row.index] = NAN;
 }
 
 template <class T, int kLanes>
 __global__ void __launch_bounds__(kThreads) det_backward_kernel(DetBackwardArgs args) {
   // The scale of det's gradient must be known before the inversion starts.
-  Unbounded det{1, 0};
+  typename Scaling<T>::Product det;
   if (!args.log) {
     RowOfMatrix<T, kLanes> row(args);
     row.template eliminate<false>();
-    det = row.det();
+    det = row.det;
   }
   RowOfMatrix<T, kLanes> row(args);
-  const GradientScale<T> scale(args, row.index, det);
+  const T weight = static_cast<const T*>(args.weight.data)[row.index];
+  const auto scale = Scaling<T>::gradient_scale(weight, det);
   row.template eliminate<true>(scale.early);
 
   const T reciprocal = 1 / row.own_pivot;

@@ -43,6 +43,18 @@ class Group {
 
   FUSEZOO_INLINE int64_t index(int lane) const { return first + lesser(lane, count - 1); }
 
+  // For arrays with one value a matrix.
+  FUSEZOO_INLINE Vec<T> read_each(ConstArray array) const {
+    const T* source = static_cast<const T*>(array.data) + first;
+    if (count == kLanes<T>) return load<T>(source);
+    const Vec<T> values = load<T>(source, FirstLanes{count});
+    return lane_numbers<T>() < count ? values : splat(source[count - 1]);
+  }
+  FUSEZOO_INLINE void write_each(Array array, Vec<T> values) const {
+    T* target = static_cast<T*>(array.data) + first;
+    count == kLanes<T> ? store(target, values) : store(target, values, FirstLanes{count});
+  }
+
   // Reads `length` elements of each matrix. `source` points into the first matrix of the array.
   FUSEZOO_INLINE void gather(const T* source, int length, Vec<T>* target) const {
     for_each_block(length, [&](int at, int width, auto lanes) FUSEZOO_LAMBDA {
