@@ -51,7 +51,7 @@ void for_each_table(int64_t count, int64_t chunk, const EntryAt& entry_at, const
 }
 
 // The elements of one chunk that this thread takes: kPacks packs of kPack, a block's width apart
-// so that a warp's accesses are contiguous. A chunk that is cut short or unaligned is read singly.
+// so that a warp's accesses are contiguous. Unaligned data and a last part-pack move singly.
 template <int kPack, int kPacks>
 struct Share {
   static constexpr int kChunk = kThreads * kPack * kPacks;
@@ -85,14 +85,16 @@ struct Share {
 
 // 2,048 elements a block (1,024 of float64) put 490 blocks on a model of a million.
 template <class P>
-using UpdateShare = Share<kPackSize<P>, sizeof(P) == 2 ? 1 : 2>;
+constexpr int kUpdatePacks = sizeof(P) == 2 ? 1 : 2;
+template <class P>
+using UpdateShare = Share<kPackSize<P>, kUpdatePacks<P>>;
 
 template <class P, class G, class V>
 __global__ void __launch_bounds__(kThreads)
     momentum_kernel(const Table<MomentumTensor> table, const MomentumRule rule) {
   using C = ComputeType<P>;
   using Values = Pack<C, kPackSize<P>>;
-  constexpr int kPacks = UpdateShare<P>::kChunk / kThreads / kPackSize<P>;
+  constexpr int kPacks = kUpdatePacks<P>;
   if (is_skipped(rule)) return;
 
   const int owner = table.owner_of_this_block();
