@@ -8,6 +8,7 @@ from typing import NamedTuple, overload
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from fusezoo.ops._momentum_checks import check_writable, finite, non_negative
@@ -154,7 +155,7 @@ class MergedMomentum(Optimizer):
         return loss
 
     # The kernels leave a compiler nothing to fuse, and it would start again at each new lr.
-    @torch._disable_dynamo
+    @_disable_dynamo  # torch.compiler.disable, without importing the compiler until it is called
     @torch.no_grad()
     def _update_all(self) -> None:
         works = [work for work in map(_collect, self.param_groups) if work.params]

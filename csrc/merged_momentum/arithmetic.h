@@ -67,11 +67,10 @@ struct SquareSum {
   static constexpr double kScale = 0x1p600;
   double tiny, plain, huge;
 
-  FUSEZOO_INLINE void operator+=(const SquareSum& other) {
-    tiny += other.tiny;
-    plain += other.plain;
-    huge += other.huge;
+  FUSEZOO_INLINE SquareSum operator+(const SquareSum& other) const {
+    return {tiny + other.tiny, plain + other.plain, huge + other.huge};
   }
+  FUSEZOO_INLINE void operator+=(const SquareSum& other) { *this = *this + other; }
 
   FUSEZOO_INLINE double root() const {
     if (huge != 0) return __builtin_sqrt(huge + plain / kScale / kScale) * kScale;

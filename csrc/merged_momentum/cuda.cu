@@ -1,6 +1,5 @@
 // Each launch carries a table of tensors as its argument: nothing is copied to the device first, so
-// a step can be captured in a graph. A block finds its tensor in the table and takes one chunk of
-// it.
+// a step can be captured in a graph. A block finds its tensor there and takes one chunk of it.
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/vector.cuh"
@@ -50,71 +49,71 @@ void for_each_table(int64_t count, int64_t chunk, const EntryAt& entry_at, const
   if (table.size > 0) flush();
 }
 
-// The elements of one chunk that this thread takes: kPacks packs of kPack, a block's width apart
-// so that a warp's accesses are contiguous. Unaligned data and a last part-pack move singly.
-template <int kPack, int kPacks>
-struct Share {
-  static constexpr int kChunk = kThreads * kPack * kPacks;
-
-  __device__ Share(uint32_t chunk, int64_t count, bool aligned)
-      : start(int64_t{chunk} * kChunk),
-        size(static_cast<int>(lesser(count - start, kChunk))),
-        aligned(aligned) {}
-
+// One block's part of a tensor. Each thread takes packs of kPack elements, a block's width apart
+// so that a warp's accesses are contiguous. Only a chunk that is whole and aligned is kWide.
+template <int kPack, bool kWide>
+struct Chunk {
   __device__ int position(int pack) const { return (pack * kThreads + threadIdx.x) * kPack; }
-  __device__ bool is_whole(int pack) const { return aligned && position(pack) + kPack <= size; }
 
   template <class T>
   __device__ Pack<T, kPack> load(const T* tensor, int pack) const {
     const T* source = tensor + start + position(pack);
-    return is_whole(pack) ? load_pack<kPack>(source)
-                          : load_elements<kPack>(source, size - position(pack));
+    return kWide ? load_pack<kPack>(source) : load_elements<kPack>(source, size - position(pack));
   }
 
   template <class T, class C>
   __device__ void store(T* tensor, int pack, Pack<C, kPack> values) const {
     T* target = tensor + start + position(pack);
-    is_whole(pack) ? store_pack(target, convert<T>(values))
-                   : store_elements(target, convert<T>(values), size - position(pack));
+    kWide ? store_pack(target, convert<T>(values))
+          : store_elements(target, convert<T>(values), size - position(pack));
   }
 
   int64_t start;
   int size;
-  bool aligned;
 };
+
+template <class T, int kPacks>
+constexpr int kChunkSize = kThreads * kPackSize<T> * kPacks;
+
+// Calls `body` with chunk `number` of `count` elements. The branch is the same for a whole block,
+// and lies outside the accesses because nvcc splits a wide store that shares one with narrow ones.
+template <class T, int kPacks, class Body>
+__device__ __forceinline__ void with_chunk(uint32_t number, int64_t count, bool aligned,
+                                           Body body) {
+  constexpr int kSize = kChunkSize<T, kPacks>;
+  const int64_t start = int64_t{number} * kSize;
+  const int size = static_cast<int>(lesser(count - start, kSize));
+  if (aligned && size == kSize) {
+    body(Chunk<kPackSize<T>, true>{start, size});
+  } else {
+    body(Chunk<kPackSize<T>, false>{start, size});
+  }
+}
 
 // 2,048 elements a block (1,024 of float64) put 490 blocks on a model of a million.
 template <class P>
 constexpr int kUpdatePacks = sizeof(P) == 2 ? 1 : 2;
-template <class P>
-using UpdateShare = Share<kPackSize<P>, kUpdatePacks<P>>;
 
-template <class P, class G, class V>
-__global__ void __launch_bounds__(kThreads)
-    momentum_kernel(const Table<MomentumTensor> table, const MomentumRule rule) {
+template <class P, class G, class V, class Part>
+__device__ __forceinline__ void update(const MomentumRule& rule, const MomentumTensor& tensor,
+                                       Part chunk) {
   using C = ComputeType<P>;
   using Values = Pack<C, kPackSize<P>>;
   constexpr int kPacks = kUpdatePacks<P>;
-  if (is_skipped(rule)) return;
-
-  const int owner = table.owner_of_this_block();
-  const MomentumTensor tensor = table.entries[owner];
   P* const param = static_cast<P*>(tensor.param);
   const G* const grad = static_cast<const G*>(tensor.grad);
   V* const velocity = static_cast<V*>(tensor.velocity);
   float* const master = sizeof(P) == 2 ? tensor.master : nullptr;
-  const UpdateShare<P> share(blockIdx.x - table.first_block[owner], tensor.count,
-                             all_aligned(param, grad, velocity, master));
 
   // Every load is issued before the first store, which the compiler could not move them past.
   Values weights[kPacks], grads[kPacks], moving[kPacks] = {};
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
-    grads[pack] = convert<C>(share.load(grad, pack));
-    if (velocity) moving[pack] = convert<C>(share.load(velocity, pack));
-    if (!master || rule.follow_params) weights[pack] = convert<C>(share.load(param, pack));
+    grads[pack] = convert<C>(chunk.load(grad, pack));
+    if (velocity) moving[pack] = convert<C>(chunk.load(velocity, pack));
+    if (!master || rule.follow_params) weights[pack] = convert<C>(chunk.load(param, pack));
     if (master) {
-      const Values precise = convert<C>(share.load(master, pack));
+      const Values precise = convert<C>(chunk.load(master, pack));
 #pragma unroll
       for (int i = 0; i < kPackSize<P>; ++i) {
         if (!rule.follow_params || convert<C>(convert<P>(precise[i])) == weights[pack][i]) {
@@ -136,22 +135,24 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kPackSize<P>; ++i) {
       step.apply(weights[pack][i], moving[pack][i], grads[pack][i]);
     }
-    if (velocity) share.store(velocity, pack, moving[pack]);
-    if (master) share.store(master, pack, weights[pack]);
-    share.store(param, pack, weights[pack]);
+    if (velocity) chunk.store(velocity, pack, moving[pack]);
+    if (master) chunk.store(master, pack, weights[pack]);
+    chunk.store(param, pack, weights[pack]);
   }
 }
 
-constexpr int kNormPacks = 4;
-template <class T>
-using NormShare = Share<kPackSize<T>, kNormPacks>;
+template <class P, class G, class V>
+__global__ void __launch_bounds__(kThreads)
+    momentum_kernel(const Table<MomentumTensor> table, const MomentumRule rule) {
+  if (is_skipped(rule)) return;
+  const int owner = table.owner_of_this_block();
+  const MomentumTensor tensor = table.entries[owner];
+  const bool aligned = all_aligned(tensor.param, tensor.grad, tensor.velocity, tensor.master);
+  with_chunk<P, kUpdatePacks<P>>(blockIdx.x - table.first_block[owner], tensor.count, aligned,
+                                 [&](auto chunk) { update<P, G, V>(rule, tensor, chunk); });
+}
 
-struct AddSquares {
-  __device__ SquareSum operator()(SquareSum a, SquareSum b) const {
-    a += b;
-    return a;
-  }
-};
+constexpr int kNormPacks = 4;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
@@ -159,11 +160,13 @@ __global__ void __launch_bounds__(kThreads)
   using C = ComputeType<T>;
   const int owner = table.owner_of_this_block();
   const T* const grad = static_cast<const T*>(table.entries[owner].values.data);
-  const NormShare<T> share(blockIdx.x - table.first_block[owner], table.entries[owner].count,
-                           all_aligned(grad));
   Pack<T> values[kNormPacks];
+  with_chunk<T, kNormPacks>(blockIdx.x - table.first_block[owner], table.entries[owner].count,
+                            all_aligned(grad), [&](auto chunk) {
 #pragma unroll
-  for (int pack = 0; pack < kNormPacks; ++pack) values[pack] = share.load(grad, pack);
+                              for (int pack = 0; pack < kNormPacks; ++pack)
+                                values[pack] = chunk.load(grad, pack);
+                            });
 
   // The whole block rescales together or not at all, since every thread gets the same sum.
   const SquareSum sum = square_sum<C>([&](C scale) {
@@ -188,7 +191,7 @@ __global__ void __launch_bounds__(kRootThreads)
   SquareSum sum{};
 #pragma unroll 4
   for (int64_t index = threadIdx.x; index < count; index += kRootThreads) sum += partials[index];
-  sum = block_reduce<kRootThreads>(sum, AddSquares{});
+  sum = block_reduce<kRootThreads>(sum, Sum{});
   if (threadIdx.x == 0) *norm = sum.root();
 }
 
@@ -214,7 +217,7 @@ void merged_momentum(Context& context, const MomentumArgs& args) {
     dispatch_momentum(args.slots[first].dtypes, [&](auto param, auto grad, auto velocity) {
       using P = decltype(param);
       const auto kernel = momentum_kernel<P, decltype(grad), decltype(velocity)>;
-      for_each_table<MomentumTensor>(args.slot_count, UpdateShare<P>::kChunk, entry_at,
+      for_each_table<MomentumTensor>(args.slot_count, kChunkSize<P, kUpdatePacks<P>>, entry_at,
                                      [&](const Table<MomentumTensor>& table, int64_t blocks) {
                                        launch(context, kernel, blocks, kThreads, 0, table,
                                               args.rule);
@@ -227,7 +230,7 @@ void gradient_norm(Context& context, const GradientNormArgs& args) {
   int64_t total_blocks = 0;
   for (int64_t index = 0; index < args.gradient_count; ++index) {
     dispatch_float(args.gradients[index].values.dtype, [&](auto type) {
-      total_blocks += ceil_div(args.gradients[index].count, NormShare<decltype(type)>::kChunk);
+      total_blocks += ceil_div(args.gradients[index].count, kChunkSize<decltype(type), kNormPacks>);
     });
   }
   auto* const partials = static_cast<SquareSum*>(context.scratch(total_blocks * sizeof(SquareSum)));
@@ -240,7 +243,7 @@ void gradient_norm(Context& context, const GradientNormArgs& args) {
     dispatch_float(dtype, [&](auto type) {
       using T = decltype(type);
       const auto kernel = square_sum_kernel<T>;
-      for_each_table<Gradient>(args.gradient_count, NormShare<T>::kChunk, entry_at,
+      for_each_table<Gradient>(args.gradient_count, kChunkSize<T, kNormPacks>, entry_at,
                                [&](const Table<Gradient>& table, int64_t blocks) {
                                  launch(context, kernel, blocks, kThreads, 0, table, next);
                                  next += blocks;

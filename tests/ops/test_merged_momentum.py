@@ -56,6 +56,14 @@ def test_every_dtype_and_size(backend, dtypes, nesterov):
             step_and_check(*tensors, masters=randoms(SHAPES, F32, backend.device), decays=0.125)
 
 
+@pytest.mark.parametrize("shifted", range(4))
+def test_one_large_tensor_off_alignment(backend, shifted):
+    tensors = [randoms([(2, 2048)], dtype, backend.device) for dtype in (F16, F16, F32, F32)]
+    tensors[shifted] = [LAYOUTS["unaligned"](*tensors[shifted])]
+    with backend.runs("merged_momentum"):
+        step_and_check(*tensors)
+
+
 def test_one_call_takes_many_tensors_of_mixed_dtypes(kernel_backend):
     # More of each dtype than fit the table of one GPU launch.
     dtypes, device = [F32, BF16] * 70 + [F64, F16], kernel_backend.device
