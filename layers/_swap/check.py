@@ -206,7 +206,7 @@ def _watch_kernels(example: Example, changes: list[Change]) -> dict[str, bool]:
     ran = {module: witness.kernels > 0 for module, witness in witnesses.items()}
     for block in (change for change in changes if ran[change.module]):
         inside = dict(block.module.named_modules(remove_duplicate=False))
-        for module in (inside.get(path) for path in block.match.absorbed):
+        for module in (inside[path] for path in block.match.absorbed if path in inside):
             if module in witnesses and not witnesses[module].called:
                 ran[module] = True
     return {change.name: ran[change.module] for change in changes}

@@ -34,7 +34,7 @@ class EncoderLayer:
         if layer.norm_first:
             attended = _attend(layer, layer.norm1(src), *masks, is_causal)
             normed, total = joins.add_norm(attended, layer.dropout1, src, layer.norm2)
-            return total + layer.dropout2(layer.linear2(_expand(layer, normed)))
+            return total + layer.dropout2(joins.call(layer.linear2, _expand(layer, normed)))
         attended = _attend(layer, src, *masks, is_causal)
         normed, _ = joins.add_norm(attended, layer.dropout1, src, layer.norm1)
         expanded = _expand(layer, normed)

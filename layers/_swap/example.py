@@ -25,12 +25,10 @@ def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from named_tensors(item, f"{name}[{index}]")
-    elif dataclasses.is_dataclass(value) or isinstance(value, torch.distributions.Distribution):
-        members = getattr(value, "__dict__", None)
-        if members is None:
-            members = {
-                field.name: getattr(value, field.name) for field in dataclasses.fields(value)
-            }  # type: ignore[arg-type]
+    elif isinstance(value, torch.distributions.Distribution):
+        yield from named_tensors(vars(value), name)
+    elif dataclasses.is_dataclass(value):
+        members = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         yield from named_tensors(members, name)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from fusezoo import ops
+from fusezoo.layers._swap import onednn
 from fusezoo.layers._swap.leaves import Gelu, is_ordinary
 from fusezoo.layers.dropout import FusedDropout
 from fusezoo.layers.layer_norm import FusedLayerNorm
@@ -19,6 +20,7 @@ from fusezoo.ops._dispatch import use_kernel
 
 _LINEAR = ("torch.nn.modules.linear", "Linear")
 _TRANSPOSED_LINEAR = ("transformers.pytorch_utils", "Conv1D")
+_PLAIN = (nn.Parameter, Tensor, type(None))
 
 
 class Transparent:
@@ -66,23 +68,40 @@ def takes_kernels(input: Any) -> bool:
     return is_ordinary(input) and use_kernel(input)
 
 
-def _project(linear: Any, input: Tensor) -> tuple[Tensor, Tensor | None]:
-    """`linear(input)` as a product and a bias that is still to be added, where it can be split."""
-    if is_linear(linear) and is_unobserved(linear):
-        weight, bias = linear.weight, linear.bias
-        # Quantised and sharded weights are tensor subclasses.
-        if bias is not None and {type(weight), type(bias)} <= {nn.Parameter, Tensor}:
-            if _linear_kind(linear) == _LINEAR:
-                return torch.nn.functional.linear(input, weight), bias
-            return torch.matmul(input, weight), bias
-    return linear(input), None
+def _operands(module: Any) -> tuple[Tensor, Tensor | None] | None:
+    """The `(out, in)` weight and the bias of a linear layer that need not be called."""
+    if not (is_linear(module) and is_unobserved(module)):
+        return None
+    weight, bias = module.weight, module.bias
+    # Quantised and sharded weights are tensor subclasses.
+    if type(weight) not in _PLAIN or type(bias) not in _PLAIN or weight.layout != torch.strided:
+        return None
+    return weight if _linear_kind(module) == _LINEAR else weight.T, bias
+
+
+def _project(module: Any, input: Any) -> tuple[Tensor, Tensor | None]:
+    """`module(input)` as a product and a bias that is still to be added, where it can be split."""
+    operands = _operands(module) if is_ordinary(input) else None
+    if operands is None:
+        return module(input), None
+    weight, bias = operands
+    product = onednn.linear if onednn.suits(input, weight, None) else torch.nn.functional.linear
+    return product(input, weight, None), bias
+
+
+def call(module: Any, input: Any) -> Any:
+    """`module(input)`"""
+    operands = _operands(module) if onednn.IS_FASTER and is_ordinary(input) else None
+    if operands is not None and onednn.suits(input, *operands):
+        return onednn.linear(input, *operands)
+    return module(input)
 
 
 def linear_gelu(linear: Any, activation: Any, input: Any) -> Any:
     """`activation(linear(input))`"""
     gelu = gelu_of(activation)
     if gelu is None or not (is_unobserved(activation) and gelu.covers(activation, input)):
-        return activation(linear(input))
+        return activation(call(linear, input))
     product, bias = _project(linear, input)
     if bias is None:
         return activation(product)
@@ -102,7 +121,7 @@ def add_norm(
     joined = can_join_norm(dropout, norm) and is_unobserved(dropout) and is_unobserved(norm)
     bias = None
     if linear is not None:
-        input, bias = _project(linear, input) if joined else (linear(input), None)
+        input, bias = _project(linear, input) if joined else (call(linear, input), None)
     if joined and is_ordinary(input) and is_ordinary(residual) and input.shape == residual.shape:
         return ops.residual_norm(
             input,

@@ -88,9 +88,11 @@ class Leaf:
             _OUTPUT_DTYPES[key] = self._run_stock_row(module, input).dtype
         return _OUTPUT_DTYPES[key]
 
-    def _run_stock_row(self, module: Any, input: Tensor) -> Any:
+    def _run_stock_row(self, module: Any, input: Tensor) -> Tensor:
+        row = input.new_ones(1, *self.row_shape or (2,))
         with torch.no_grad():
-            return module._fusezoo_stock.forward(module, input.new_ones(1, *self.row_shape or (2,)))
+            output: Tensor = module._fusezoo_stock.forward(module, row)
+        return output
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ class Prober:
     def match(self, module: nn.Module) -> Match:
         if any(name != "parametrizations" for name in module._modules):
             raise UnsuitableError("it has its own forward over child modules")
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            raise UnsuitableError("it is lazy and has not run yet")
         shapes = tensor_shapes(module)
         attributes = [(k, v if _is_plain(v) else id(v)) for k, v in attributes_of(module).items()]
         key = (class_of(module), *attributes, *shapes.items())
@@ -44,6 +46,8 @@ class Prober:
                 self._findings[key] = _probe(module, shapes)
             except UnsuitableError as reason:
                 self._findings[key] = str(reason)
+            except Exception as error:  # the module's own code, such as a custom backward
+                self._findings[key] = f"probing it raised {type(error).__name__}: {error}"
         finding = self._findings[key]
         if isinstance(finding, str):
             raise UnsuitableError(finding)

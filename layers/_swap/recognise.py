@@ -49,7 +49,7 @@ def _match_built_in(module: nn.Module, prober: Prober) -> Match | None:
     try:
         if isinstance(module, nn.Dropout):
             raise UnsuitableError("it has its own forward")
-        known = (nn.GELU, *FUSED_LAYERS)
+        known: tuple[type, ...] = (nn.GELU, *FUSED_LAYERS)
         if cls.__module__.startswith("torch.") and not isinstance(module, known):
             raise UnsuitableError("there is no fused kernel for it")
         return prober.match(module)

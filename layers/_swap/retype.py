@@ -4,9 +4,10 @@ The module stays the same object with the same `__dict__`, so parameters, hooks,
 reference to it carry over, and putting the class back is a complete undo.
 """
 
-import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, ClassVar
 
 from torch import nn
@@ -26,6 +27,7 @@ FUSED_LAYERS: dict[type[nn.Module], type[nn.Module]] = {
     nn.RMSNorm: FusedRMSNorm,
     nn.Dropout: FusedDropout,
 }
+_CLASSES: dict[tuple[type[nn.Module], Fusion | None], type[nn.Module]] = {}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ class Swapped(nn.Module):
         if "_fusezoo_stock" not in vars(type(self)):
             return super().__reduce_ex__(protocol)
         # A generated class has no importable name, so a pickle holds the recipe for it.
-        return restore, (self._fusezoo_stock, self._fusezoo_fusion), self.__getstate__()
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        return restore, (self._fusezoo_stock, self._fusezoo_fusion), state
 
 
 def _forward(self: Swapped, *args: Any, **kwargs: Any) -> Any:
@@ -61,9 +64,21 @@ def _forward(self: Swapped, *args: Any, **kwargs: Any) -> Any:
     return output
 
 
-@functools.cache
+def _own_forward(stock: type[nn.Module]) -> Callable[..., Any]:
+    # torch.compile limits the recompilations of a code object, so classes must not share one.
+    forward = FunctionType(_forward.__code__.replace(), globals(), "forward")
+    vars(forward)["__signature__"] = inspect.signature(stock.forward)  # trainers read it
+    return forward
+
+
 def fused_class(stock: type[nn.Module], fusion: Fusion | None) -> type[nn.Module]:
-    """The subclass of `stock` that runs `fusion`."""
+    """The one subclass of `stock` that runs `fusion`."""
+    if (stock, fusion) not in _CLASSES:
+        _CLASSES[stock, fusion] = _generate(stock, fusion)
+    return _CLASSES[stock, fusion]
+
+
+def _generate(stock: type[nn.Module], fusion: Fusion | None) -> type[nn.Module]:
     if fusion is None and stock in FUSED_LAYERS:
         return FUSED_LAYERS[stock]
     # Only a torch layer's own subclasses gain its fused layer as a base: trainers choose weight
@@ -75,7 +90,7 @@ def fused_class(stock: type[nn.Module], fusion: Fusion | None) -> type[nn.Module
         "_fusezoo_fusion": None if fusion is None else staticmethod(fusion),
     }
     if fusion is not None:
-        members["forward"] = _forward
+        members["forward"] = _own_forward(stock)
     # The name is kept because initialisers, device maps and sharding policies match on it.
     try:
         return type(stock.__name__, (Swapped, stock, *layers), members)

@@ -1,6 +1,7 @@
 """Rules that users register for their own classes."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -27,7 +28,8 @@ def register_swap_rule(cls: type[nn.Module], forward: Fusion | None) -> Removabl
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"register_swap_rule: cls must be a subclass of nn.Module, got {cls!r}")
-    if isinstance(forward, type) or not (forward is None or callable(forward)):
+    is_function = callable(forward) and isinstance(forward, Hashable)
+    if isinstance(forward, type) or not (forward is None or is_function):
         raise TypeError(
             "register_swap_rule: forward must be a function of (module, *inputs) or None, "
             f"got {forward!r}"

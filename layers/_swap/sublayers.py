@@ -49,8 +49,10 @@ class Chain:
         if any(child is None for step in steps for child in step):
             return NotImplemented
         hidden = args[0]
-        for step in steps:
-            hidden = joins.linear_gelu(*step, hidden) if len(step) == 2 else step[0](hidden)
+        for first, *gelu in steps:
+            hidden = (
+                joins.linear_gelu(first, gelu[0], hidden) if gelu else joins.call(first, hidden)
+            )
         return hidden
 
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from inspect import signature
 
 import pytest
 import torch
@@ -38,6 +39,8 @@ def test_only_classes_change_and_undo_puts_them_back(name):
     fused = classes(model)
     assert fused != stock
     assert all(map(issubclass, fused, stock))
+    for new, old in zip(fused, stock, strict=True):
+        assert list(signature(new.forward).parameters) == list(signature(old.forward).parameters)
     assert snapshot(model) == objects
     assert torch.equal(torch.get_rng_state(), rng)
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)

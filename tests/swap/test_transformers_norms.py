@@ -39,6 +39,7 @@ def library_norms():
             scope = {"torch": torch, "nn": nn, "F": nn.functional, "ACT2FN": ACT2FN}
             scope |= {"maybe_autocast": maybe_autocast, "__name__": __name__}
             scope["deprecate_kwarg"] = deprecate_kwarg
+            scope["is_deepspeed_initialized"] = lambda: False
             exec(f"from __future__ import annotations\n{found[0]}", scope)
             cls = scope[found[1]]
             arguments = [
@@ -49,7 +50,7 @@ def library_norms():
             ]
             try:
                 yield cls(*arguments)
-            except (NameError, TypeError, ValueError, KeyError, AttributeError):
+            except (AssertionError, NameError, TypeError, ValueError, KeyError, AttributeError):
                 continue  # a whole sub-network, which needs its real config
 
 
@@ -58,6 +59,13 @@ def output_and_gradients(module, input):
     upstream = torch.linspace(-1, 2, output.numel()).view(output.shape).sin()
     tensors = [input, *module.parameters()]
     return output, torch.autograd.grad(output, tensors, upstream, materialize_grads=True)
+
+
+def dtype_in_bfloat16(module, input):
+    try:
+        return module.bfloat16()(input.bfloat16()).dtype
+    except RuntimeError:  # some classes need their weights in float32
+        return None
 
 
 def test_every_norm_is_swapped_correctly_or_skipped():
@@ -77,7 +85,6 @@ def test_every_norm_is_swapped_correctly_or_skipped():
         assert kernels, name
         expected = output_and_gradients(stock, input)
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, msg=name)
-        half = input.bfloat16()
-        assert module.bfloat16()(half).dtype == stock.bfloat16()(half).dtype, name
+        assert dtype_in_bfloat16(module, input) == dtype_in_bfloat16(stock, input), name
     assert len(swapped_names) > 200
     assert {"EomtLayerNorm2d", "SqueezeBertLayerNorm", "VitDetLayerNorm", "NoNorm"} <= skipped_names

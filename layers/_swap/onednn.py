@@ -1,0 +1,89 @@
+"""The matrix products of fused blocks, on CPUs where torch's default library is the slow choice.
+
+torch sends float32 products to MKL, which on AMD processors with AVX-512 takes twice as long as the
+oneDNN that torch also carries.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusezoo.ops._dispatch import apply, needs_grad, use_backward_kernel, use_kernel
+
+# oneDNN generates code for each new shape. From these sizes up, even that first call breaks even.
+_MIN_MULTIPLY_ADDS = 2**25
+_MIN_ROWS = 32
+_MIN_FEATURES = 64
+
+
+def _is_faster_here() -> bool:
+    return (
+        hasattr(torch.cpu, "get_capabilities")
+        and torch.cpu.get_capabilities().get("cpu_name", "").startswith("AMD")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+IS_FASTER = _is_faster_here()
+
+
+def suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `linear` should take these. `weight` is `(out, in)`."""
+    if not IS_FASTER or torch.compiler.is_compiling() or not input.is_cpu or input.is_nested:
+        return False
+    outputs, inputs = weight.shape
+    return (
+        input.numel() * outputs >= _MIN_MULTIPLY_ADDS
+        and input.numel() >= _MIN_ROWS * inputs
+        and min(outputs, inputs) >= _MIN_FEATURES
+        and input.shape[-1] == inputs
+        and all(
+            t.dtype == torch.float32 and t.is_cpu for t in (input, weight, bias) if t is not None
+        )
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")
+        # FLOP counters and selective checkpointing look for torch's own product.
+        and torch._C._len_torch_dispatch_stack() == 0
+        and use_kernel(input, weight, bias)
+    )
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = input.reshape(-1, input.shape[-1])
+    tracked = needs_grad(rows, weight, bias)
+    output: Tensor = apply(_Linear, rows, weight, bias) if tracked else _product(rows, weight, bias)
+    return output.view(*input.shape[:-1], -1)
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ weight.T + bias`. The op has a slow path for weights that are dense in no order."""
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return output
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        wants_rows, wants_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(rows if wants_weight else None, weight if wants_rows else None)
+        ctx.is_transposed = not weight.is_contiguous()
+        return _product(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        plain = use_backward_kernel(grad) and not torch.compiler.is_compiling()
+        product = _product if plain else torch.nn.functional.linear
+        grad_rows = None if weight is None else product(grad, weight.T)
+        grad_weight = None
+        if rows is not None:
+            # In the weight's own layout, which spares autograd a copy.
+            grad_weight = (
+                product(rows.T, grad.T).T if ctx.is_transposed else product(grad.T, rows.T)
+            )
+        return grad_rows, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
