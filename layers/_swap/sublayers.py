@@ -28,7 +28,7 @@ class PostNorm:
     norm: str
 
     def __call__(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 2 or not joins.takes_kernels(args[0]):
+        if kwargs or len(args) != 2 or not all(map(joins.takes_kernels, args)):
             return NotImplemented
         linear, dropout, norm = (getattr(block, n) for n in (self.linear, self.dropout, self.norm))
         if linear is None or dropout is None or norm is None:

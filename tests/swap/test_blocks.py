@@ -162,6 +162,17 @@ def test_a_residual_that_broadcasts():
     torch.testing.assert_close(actual, expected)
 
 
+def test_a_residual_that_is_left_out(monkeypatch):
+    def forward(self, hidden_states, input_tensor):
+        output = self.dropout(self.dense(hidden_states))
+        return output if input_tensor is None else self.LayerNorm(output + input_tensor)
+
+    monkeypatch.setattr(BertOutput, "forward", forward)
+    stock, swapped, _ = twins("bert")
+    hidden = torch.randn(2, 3, 48)
+    assert torch.equal(*(m.bert.encoder.layer[0].output(hidden, None) for m in (swapped, stock)))
+
+
 def pre_norm(self, hidden_states, input_tensor):
     return self.dropout(self.dense(hidden_states)) + self.LayerNorm(input_tensor)
 
