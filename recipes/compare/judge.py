@@ -10,7 +10,7 @@ from fusezoo.recipes.compare.errors import UnusableInput
 from fusezoo.recipes.compare.faults import faults_of, unequal_lengths
 from fusezoo.recipes.compare.gaps import first_parting, measure_gaps
 from fusezoo.recipes.compare.metrics_csv import Curve
-from fusezoo.recipes.compare.noise import drift, loss_scale, noise_of
+from fusezoo.recipes.compare.noise import allowed_differences, loss_scale, noise_of
 from fusezoo.recipes.compare.runs import Run
 from fusezoo.recipes.compare.seed_band import FEWEST_SEEDS, SeedBand, seed_band
 
@@ -54,9 +54,12 @@ def pair_up(baseline: Run, run: Run, tolerance: float | None) -> Comparison:
     result.differences = _subtract(run.loss, baseline.loss)
     noise = noise_of(baseline, run)
     result.allows_bursts = noise.bursts and tolerance is None
-    allowed = noise.loss * loss_scale(baseline)
-    for step in sorted({*result.differences, *baseline.val_loss}):
-        result.tolerances[step] = allowed * drift(step) if tolerance is None else tolerance
+    steps = sorted({*result.differences, *baseline.val_loss})
+    if tolerance is None:
+        scale = loss_scale(baseline)
+        result.tolerances = allowed_differences(result.differences, steps, noise, scale)
+    else:
+        result.tolerances = dict.fromkeys(steps, tolerance)
 
     if baseline.evidence and baseline.evidence.weights and run.evidence and run.evidence.weights:
         reasons = pairing.why_unpaired(baseline.evidence, run.evidence, noise)
@@ -92,7 +95,7 @@ def _subtract(a: Curve, b: Curve) -> Curve:
 
 
 def _judge_curves(result: Comparison) -> float:
-    """Returns the step at which the curves part, or infinity."""
+    """Returns the step at which the curves part, by a fault or by chaos, or else infinity."""
     baseline, run = result.baseline, result.run
     if not result.differences:
         raise UnusableInput(f"{baseline.name} and {run.name} log {run.metric} at no common step")
@@ -120,7 +123,14 @@ def _judge_curves(result: Comparison) -> float:
             f"{len(brief)} points from step {brief[0]} to {brief[-1]} are outside the allowed "
             "band, in bursts that die down as 16-bit rounding does"
         )
-    return math.inf
+    strict = min(result.tolerances.values())
+    chaos = next((gap.step for gap in gaps if strict < gap.size <= gap.allowed), None)
+    if chaos is None:
+        return math.inf
+    result.findings.append(
+        f"from step {chaos} it exceeds {strict:.1e}, growing both ways as rounding does"
+    )
+    return chaos - 1
 
 
 def _judge_gradients(result: Comparison, last_step: float) -> None:

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from fusezoo.recipes.compare.metrics_csv import Curve
 from fusezoo.recipes.compare.runs import Run
 
-# Rounding errors feed back through training, so longer runs are allowed to drift further.
-_STEPS_BEFORE_DRIFT = 300
+_STRICT_STEPS = 300
+# Later, a difference may be this many times the swing seen this many steps before, up to a limit.
+_GROWTH, _GROWTH_STEPS, _SATURATION = 30, 10, 5e-2
 
 
 @dataclass(frozen=True, order=True)
@@ -36,8 +38,21 @@ def noise_of(*runs: Run) -> Noise:
     return max(by_prefix.get(run.precision[:2], _FLOAT32) for run in runs)
 
 
-def drift(step: int) -> float:
-    return max(1.0, step / _STEPS_BEFORE_DRIFT)
+def allowed_differences(differences: Curve, steps: list[int], noise: Noise, scale: float) -> Curve:
+    """What rounding can explain at each of `steps`, which ascend.
+
+    Long training is chaotic: rounding grows steadily, and swings both ways. So a late difference
+    may grow out of earlier swings, but may neither jump nor creep off to one side.
+    """
+    allowed, highest, lowest = {}, 0.0, 0.0
+    unseen = list(reversed(differences.items()))
+    for step in steps:
+        while unseen and unseen[-1][0] <= step - _GROWTH_STEPS:
+            _, difference = unseen.pop()
+            highest, lowest = max(highest, difference), min(lowest, difference)
+        grown = min(_GROWTH * min(highest, -lowest), _SATURATION * scale)
+        allowed[step] = max(noise.loss * scale, grown if step > _STRICT_STEPS else 0.0)
+    return allowed
 
 
 def loss_scale(run: Run) -> float:

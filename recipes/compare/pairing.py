@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from fusezoo.recipes.compare.evidence_file import Evidence, Summaries
-from fusezoo.recipes.compare.noise import Noise, drift
+from fusezoo.recipes.compare.noise import Noise
 
 
 @dataclass
@@ -38,7 +38,7 @@ def gradient_differences(
     a: Evidence, b: Evidence, step: int, noise: Noise
 ) -> list[TensorDifference]:
     """The parameters whose gradients differ by more than rounding, worst first."""
-    tolerance = noise.tensor if step == 1 else noise.later_gradient * drift(step)
+    tolerance = noise.tensor if step == 1 else noise.later_gradient
     return _differences(a.gradients[step], b.gradients[step], tolerance, noise.floor)
 
 

@@ -94,6 +94,25 @@ def test_only_16_bit_runs_may_have_a_brief_burst(
     assert ("bursts" in findings(report)) == (diverges_at is None)
 
 
+@pytest.mark.parametrize(
+    ("difference", "diverges_at"),
+    [
+        (lambda step: (-1) ** step * min(1e-2, 1e-7 * 1.015**step), None),
+        (lambda step: min(1e-2, 1e-7 * 1.015**step), 464),
+        (lambda step: (-1) ** step * (1e-3 if step >= 700 else 1e-6), 700),
+        (lambda step: (-1) ** step * 1e-7 * 1.015**step, 882),
+        (lambda step: (-1) ** step * min(1e-2, 1e-7 * 1.03**step), 234),
+    ],
+    ids=["chaos", "one-sided", "jump", "unbounded", "too early"],
+)
+def test_a_long_run_may_drift_only_as_chaos_does(against_stock, difference, diverges_at):
+    curve = losses(steps=1000)
+    drifting = [loss + difference(step) for step, loss in enumerate(curve, 1)]
+    status, report = against_stock(drifting, baseline={"curve": curve})
+    assert report["comparisons"][0]["first_diverging_step"] == diverges_at
+    assert status == (diverges_at is not None)
+
+
 def test_tolerance_can_be_set(against_stock):
     assert against_stock(shifted(0.01), "--tolerance", 0.02)[0] == 0
 
