@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fusezoo.ops._checks import check_choice, check_size
 from fusezoo.ops.det import SingularGrad, SlogDetResult, det, round_like, slogdet
+from fusezoo.ops.reference._precision import widened
 
 __all__ = ["Det", "DetHead", "SlogDet", "SlogDetHead"]
 
@@ -79,10 +80,6 @@ class _Head(nn.Module):
         return f"n={self.n}, k={self.k}"
 
 
-def _at_least_float32(matrices: Tensor) -> Tensor:
-    return matrices.to(torch.promote_types(matrices.dtype, torch.float32))
-
-
 class DetHead(_Head):
     """Projects features (..., n, in_features) to k matrices of n x n and sums their determinants.
 
@@ -91,7 +88,7 @@ class DetHead(_Head):
 
     def forward(self, features: Tensor, envelope: Tensor | None = None) -> Tensor:
         matrices = self.matrices(features, envelope)
-        return round_like(det(_at_least_float32(matrices)).sum(-1), matrices)
+        return round_like(det(widened(matrices)).sum(-1), matrices)
 
 
 class SlogDetHead(_Head):
@@ -102,7 +99,7 @@ class SlogDetHead(_Head):
 
     def forward(self, features: Tensor, envelope: Tensor | None = None) -> SlogDetResult:
         matrices = self.matrices(features, envelope)
-        result = _slogdet_of_sum(_at_least_float32(matrices))
+        result = _slogdet_of_sum(widened(matrices))
         return SlogDetResult(*(round_like(part, matrices) for part in result))
 
 

@@ -1,0 +1,1 @@
+"""Variational Monte Carlo for fermions in a trap, which grades itself on the exact energy."""
