@@ -43,7 +43,7 @@ def gradcheck(
 
     for position, jacobian in jacobians.items():
         for element in np.ndindex(arguments[position].shape):
-            step = eps * max(1.0, abs(arguments[position].numpy()[element]))
+            step = eps * max(1.0, abs(float(arguments[position].numpy()[element])))
             numerical = _central_difference(function, arguments, position, element, step)
             coarser = _central_difference(function, arguments, position, element, 2 * step)
             tolerance = atol + rtol * abs(numerical) + rounding / step + abs(coarser - numerical)

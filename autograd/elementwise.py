@@ -116,7 +116,7 @@ class Exp(TensorOp):
 class Sigmoid(TensorOp):
     def compute(self, a: Array) -> ArrayLike:
         one, small = np.ones_like(a), np.exp(-abs(a))
-        return np.where(a >= 0, one, small) / (one + small)
+        return np.asarray(np.where(a >= 0, one, small) / (one + small))
 
     def gradient(self, out_grad: Tensor, node: Tensor) -> Tensor:
         # Not s * (1 - s), which is zero as soon as s rounds to 1.
@@ -217,4 +217,4 @@ def _shift_to_zero_max(a: Operand, dim: int) -> Tensor:
     """Keeps exp in range. Softmax ignores a shift, so a constant one changes no derivative."""
     (a,) = as_tensors(a)
     with np.errstate(over="ignore"):
-        return a - a.numpy().max(dim, keepdims=True, initial=-np.inf)
+        return Subtract()(a, a.numpy().max(dim, keepdims=True, initial=-np.inf))

@@ -69,7 +69,8 @@ class Summation(TensorOp):
     def compute(self, a: Array) -> ArrayLike:
         # NumPy adds rows one at a time, which in a narrow dtype soon loses the small terms.
         wide = np.promote_types(a.dtype, np.float64)
-        return np.asarray(np.add.reduce(a, self.axes, wide, keepdims=self.keepdims), a.dtype)
+        total = np.asarray(a.sum(self.axes, wide, keepdims=True))
+        return (total if self.keepdims else total.squeeze(self.axes)).astype(a.dtype)
 
     def gradient(self, out_grad: Tensor, node: Tensor) -> Tensor:
         (a,) = node.inputs

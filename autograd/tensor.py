@@ -194,7 +194,7 @@ def as_tensors(*operands: Operand) -> tuple[Tensor, ...]:
     if not any(adapts):
         return tuple(tensors)
     fixed = [t.dtype for t, adapt in zip(tensors, adapts, strict=True) if not adapt]
-    dtype = np.result_type(*fixed or [np.float64])
+    dtype = np.result_type(*fixed) if fixed else np.dtype(np.float64)
     return tuple(
         Tensor._wrap(t._array.astype(dtype)) if adapt else t
         for t, adapt in zip(tensors, adapts, strict=True)

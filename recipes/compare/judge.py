@@ -67,7 +67,8 @@ def pair_up(baseline: Run, run: Run, tolerance: float | None) -> Comparison:
     elif result.differences:
         step, difference = next(iter(result.differences.items()))
         starts_alike = abs(difference) <= result.tolerances[step]
-        reasons = [] if starts_alike else [f"the losses already differ at step {step}"]
+        reason = f"the losses already differ at step {step}, by {abs(difference):.1e}"
+        reasons = [] if starts_alike else [f"{reason} (if that is rounding, give --tolerance)"]
         grounds = "presumed from the first loss, as pairing was not recorded"
     else:
         reasons, grounds = ["no step is logged in both"], ""

@@ -64,7 +64,7 @@ def _draw(study: Study) -> Figure:
     figure = Figure(figsize=(12, 1.7 * sum(heights) + 0.1 * len(runs)), layout="constrained")
     panels = figure.subplot_mosaic(layout, height_ratios=heights, width_ratios=[3, 2])
     # Later runs are thinner, so that curves which coincide all stay visible.
-    looks = {
+    looks: dict[Run, dict[str, Any]] = {
         run: {"color": _COLOURS[i % len(_COLOURS)], "linewidth": 1.2 if i else 3.2}
         for i, run in enumerate(runs)
     }
