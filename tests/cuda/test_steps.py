@@ -1,0 +1,24 @@
+"""The steps that test_gpu.py builds on, wherever they can run."""
+
+import pytest
+import torch
+
+from fusezoo.ops import _native
+from tests.cuda.steps import FORWARDS, Step, assert_same_bits
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", FORWARDS)
+def test_a_step_gives_the_same_bits_every_time(kernel_backend, name, dtype):
+    """The emulator takes each launch in another order, so there this also finds races."""
+    before = _native.kernel_calls()
+    first, *others = (Step(name, kernel_backend.device, dtype) for _ in range(4))
+    for step in (first, *others):
+        step.feed(step.next_batch())
+    expected = first.run()
+    for step in others:
+        assert_same_bits(step.run(), expected)
+
+    ran = _native.kernel_calls() - before
+    assert {backend for _, backend in ran} == {kernel_backend.name}
+    assert len(ran) >= 3  # forward, backward and update
