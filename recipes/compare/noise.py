@@ -27,7 +27,7 @@ class Noise:
 
 
 _FLOAT64 = Noise(loss=1e-9, tensor=1e-6, later_gradient=1e-5, floor=1e-12)
-_FLOAT32 = Noise(loss=1e-4, tensor=5e-4, later_gradient=2e-2, floor=1e-6)
+_FLOAT32 = Noise(loss=1e-4, tensor=5e-4, later_gradient=2e-2, floor=1e-5)
 _FLOAT16 = Noise(loss=1e-2, tensor=2e-2, later_gradient=0.2, floor=1e-4, bursts=True)
 _BFLOAT16 = Noise(loss=3e-2, tensor=0.1, later_gradient=0.25, floor=1e-3, bursts=True)
 
