@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fusezoo.layers._swap import joins
+from fusezoo.layers._swap.attention_dropout import attention_through
 from fusezoo.layers._swap.dataflow import Symbol, trace, unknown_version
 from fusezoo.layers._swap.retype import Match, class_of
 from fusezoo.layers._swap.sublayers import RESIDUAL_NORM, require_joinable
@@ -56,13 +57,11 @@ class GPT2Block:
         # A shallow copy runs the library's own attention, up to the two steps that we take over.
         headless = object.__new__(self.attention_class)
         vars(headless).update(vars(attention), c_proj=_identity, resid_dropout=_identity)
-        context, _ = headless.forward(
-            block.ln_1(hidden_states),
-            cache=cache,
-            attention_mask=attention_mask,
-            use_cache=use_cache,
-            **kwargs,
-        )
+        normed = block.ln_1(hidden_states)
+        with attention_through(getattr(attention, "attn_dropout", None), hidden_states):
+            context, _ = headless.forward(
+                normed, cache=cache, attention_mask=attention_mask, use_cache=use_cache, **kwargs
+            )
         normed, total = joins.add_norm(
             context, attention.resid_dropout, hidden_states, block.ln_2, linear=attention.c_proj
         )

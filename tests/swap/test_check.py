@@ -29,9 +29,11 @@ def test_real_models_pass_in_training_mode(name, dtype):
 
 def test_it_tells_which_modules_ran_a_kernel():
     model, inputs = build("gpt2")
+    assert all(swap(model.train(), example_inputs=inputs).check.ran_kernel.values())
+    model, inputs = build("bert")
     ran = swap(model.train(), example_inputs=inputs).check.ran_kernel
     # Scaled dot-product attention reads these modules' p, and never calls them.
-    idle = ["transformer.h.0.attn.attn_dropout", "transformer.h.1.attn.attn_dropout"]
+    idle = [f"bert.encoder.layer.{index}.attention.self.dropout" for index in range(2)]
     assert [name for name in ran if not ran[name]] == idle
 
 

@@ -88,6 +88,25 @@ def test_each_dropout_acts_where_it_did(name):
                 dropout.eval()
 
 
+@pytest.mark.parametrize("mask", ["causal", "right-padded", "left-padded", "additive"])
+def test_gpt2_attention_with_fused_dropout(mask):
+    """A p too small to drop anything takes the path, and leaves it comparable."""
+    options = {"attn_pdrop": 1e-12, "resid_pdrop": 0, "embd_pdrop": 0}
+    stock, swapped, inputs = twins("gpt2", scale_attn_by_inverse_layer_idx=True, **options)
+    padding = inputs.pop("attention_mask")
+    if mask != "causal":
+        masks = {"right-padded": padding, "left-padded": padding.flip(1)}
+        inputs["attention_mask"] = masks.get(mask, torch.randn(2, 1, 7, 7))
+    with kernels_run() as kernels:
+        assert_matches_float64(swapped.train(), stock.train(), inputs)
+    assert kernels["dropout_apply"] == 4  # forward and backward, in two layers
+
+
+def test_gpt2_attention_drops_its_weights():
+    stock, swapped, inputs = twins("gpt2", attn_pdrop=1.0, resid_pdrop=0, embd_pdrop=0)
+    torch.testing.assert_close(swapped.train()(**inputs).logits, stock.train()(**inputs).logits)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "bert"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_replays_the_same_masks(name, reentrant):
