@@ -1,6 +1,8 @@
 """Everything that happens between two optimizer steps."""
 
 import math
+import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -45,7 +47,7 @@ class Supervisor(Callback):
             "steps": 0,
             "max_steps": self._settings.max_steps,
             "wall_time": 0.0,
-            "timed_steps": 0,
+            "timed_items": 0,
             "timed_seconds": 0.0,
             "peak_memory_bytes": 0,
             "kernel_calls": {},
@@ -71,12 +73,14 @@ class Supervisor(Callback):
         if trainer.is_global_zero:
             self._history = History(self._folder.metrics, trainer.global_step)
             self._folder.write_summary(self.summary)
+        # The default lock is a semaphore, which Python reports as leaked when a process is killed.
+        Tqdm.set_lock(threading.RLock())
         self._bar = Tqdm(
             total=trainer.max_steps,
             initial=trainer.global_step,
             unit="step",
             dynamic_ncols=True,
-            mininterval=0.5,
+            mininterval=0.2 if sys.stderr.isatty() else 10,
             disable=not (self._settings.enable_progress_bar and trainer.is_global_zero),
         )
         self._step_began = time.perf_counter()
@@ -143,7 +147,7 @@ class Supervisor(Callback):
         self.summary |= recorded | {"steps": step, "wall_time": wall_time}
         if step > self._first_step or self._first_step == trainer.max_steps:
             # A process's first step pays for compiling and warming up.
-            self.summary["timed_steps"] += 1
+            self.summary["timed_items"] += self._recipe.items_per_step
             self.summary["timed_seconds"] += step_time
         if not trainer.is_global_zero:
             return
@@ -187,9 +191,8 @@ class Supervisor(Callback):
         self._calls_seen = calls
         peak = usage.peak_memory_bytes(self._recipe.device)
         summary["peak_memory_bytes"] = max(summary["peak_memory_bytes"], peak)
-        if summary["timed_steps"]:
-            items = self._recipe.items_per_step * summary["timed_steps"]
-            summary["throughput"] = items / summary["timed_seconds"]
+        if summary["timed_items"]:
+            summary["throughput"] = summary["timed_items"] / summary["timed_seconds"]
 
     def _describe_setup(self, trainer: Trainer) -> dict[str, Any]:
         recipe = self._recipe
