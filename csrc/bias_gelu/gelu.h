@@ -12,7 +12,7 @@ namespace fusezoo::FUSEZOO_TARGET {
 template <class T, bool kTanh, class V>
 class Gelu {
  public:
-  FUSEZOO_INLINE explicit Gelu(V x) : x_(x) {
+  FUSEZOO_KERNEL_INLINE explicit Gelu(V x) : x_(x) {
     // Past the limit the tail is zero in C. The comparisons let NaN through.
     const V limit = all(kDouble ? (kTanh ? 22 : 39) : (kTanh ? 11 : 15));
     const V size = magnitude(x);
@@ -22,11 +22,11 @@ class Gelu {
     ratio_ = kTanh ? divide(all(1), mul_add(decay_, all(kUnboost), all(1))) : mills_ratio();
   }
 
-  FUSEZOO_INLINE V value() const {
+  FUSEZOO_KERNEL_INLINE V value() const {
     return mul_add(a_ * ratio_ * decay_, all(-kUnboost), V{} > x_ ? V{} : x_);
   }
 
-  FUSEZOO_INLINE V slope() const {
+  FUSEZOO_KERNEL_INLINE V slope() const {
     V at_minus_a;
     if constexpr (kTanh) {
       const V rate = mul_add(all(-3 * kCubic), a_ * a_, all(-kLinear));
@@ -46,11 +46,11 @@ class Gelu {
   // The tanh form is x * sigmoid(kLinear * x + kCubic * x^3).
   static constexpr double kLinear = 1.5957691216057307118, kCubic = 0.071354816272600248776;
 
-  static FUSEZOO_INLINE V all(double constant) { return static_cast<C>(constant) - V{}; }
+  static FUSEZOO_KERNEL_INLINE V all(double constant) { return static_cast<C>(constant) - V{}; }
 
   // Coefficients from the constant term up.
   template <class... Rest>
-  static FUSEZOO_INLINE V polynomial(V x, double first, Rest... rest) {
+  static FUSEZOO_KERNEL_INLINE V polynomial(V x, double first, Rest... rest) {
     if constexpr (sizeof...(rest) == 0) {
       return all(first);
     } else {
@@ -59,7 +59,7 @@ class Gelu {
   }
 
   // exp(high + low) * 2^kBoost. The minimax fits err by 3e-6, 2e-9 and 4e-18.
-  static FUSEZOO_INLINE V boosted_exp(V high, V low) {
+  static FUSEZOO_KERNEL_INLINE V boosted_exp(V high, V low) {
     // Adding this rounds to an integer, and leaves the wanted exponent in the lowest bits.
     const V rounder = all((kDouble ? 0x1.8p52 + 1023 : 0x1.8p23 + 127) + kBoost);
     const V rounded = mul_add(high, all(1.4426950408889634074), rounder), k = rounded - rounder;
@@ -83,12 +83,12 @@ class Gelu {
   }
 
   // exp magnifies the rounding of its argument, so both decays pass that error along as `low`.
-  FUSEZOO_INLINE V gaussian_decay() const {
+  FUSEZOO_KERNEL_INLINE V gaussian_decay() const {
     const V half = a_ * all(-0.5), high = half * a_;
     return boosted_exp(high, kShort ? V{} : exact_mul_add(half, a_, -high));
   }
 
-  FUSEZOO_INLINE V logistic_decay() const {
+  FUSEZOO_KERNEL_INLINE V logistic_decay() const {
     const V square = a_ * a_, cubic = all(-kCubic);
     if constexpr (kShort) return boosted_exp(a_ * mul_add(cubic, square, all(-kLinear)), V{});
     // A linear term of few bits makes `linear - rate` exact.
@@ -102,7 +102,7 @@ class Gelu {
   }
 
   // Phi(-a) * exp(a^2 / 2). The minimax fits err by 4e-7, 7e-9 and 5e-17, relatively.
-  FUSEZOO_INLINE V mills_ratio() const {
+  FUSEZOO_KERNEL_INLINE V mills_ratio() const {
     if constexpr (kShort) {
       return divide(polynomial(a_, 0.5, 0.3627222041, 0.1199196145, 0.0171217268),
                     polynomial(a_, 1, 1.523314864, 0.9554023875, 0.3004018988, 0.04292239653));

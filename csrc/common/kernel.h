@@ -6,8 +6,10 @@
 
 #if defined(__CUDACC__)
 #define FUSEZOO_INLINE __host__ __device__ __forceinline__
+#define FUSEZOO_KERNEL_INLINE __device__ __forceinline__
 #else
 #define FUSEZOO_INLINE inline __attribute__((always_inline))
+#define FUSEZOO_KERNEL_INLINE FUSEZOO_INLINE
 #endif
 
 // The CPU library holds each kernel once per instruction set; the others hold it once. Code that

@@ -80,6 +80,7 @@ __device__ __forceinline__ Pack<T, N> load_pack(const T* source) {
   return pack;
 }
 
+// `target` must be global memory, aligned likewise.
 template <int N, class T>
 __device__ __forceinline__ void store_pack(T* target, Pack<T, N> pack) {
   using Word = PackWord<sizeof(pack)>;
@@ -87,7 +88,12 @@ __device__ __forceinline__ void store_pack(T* target, Pack<T, N> pack) {
   memcpy(words, &pack, sizeof(pack));
 #pragma unroll
   for (int i = 0; i < int(sizeof(pack) / sizeof(Word)); ++i) {
+#if defined(__CUDA_ARCH__)
+    // A plain store that stands under a condition is often split into words.
+    __stwb(reinterpret_cast<Word*>(target) + i, words[i]);
+#else
     reinterpret_cast<Word*>(target)[i] = words[i];
+#endif
   }
 }
 

@@ -8,7 +8,7 @@ namespace fusezoo::FUSEZOO_TARGET {
 
 // `Ops` gives multiply(a, constant, high, low) and any(bits).
 template <class Ops, class U>
-FUSEZOO_INLINE void philox(U (&x)[4], uint64_t seed) {
+FUSEZOO_KERNEL_INLINE void philox(U (&x)[4], uint64_t seed) {
   uint32_t key0 = static_cast<uint32_t>(seed), key1 = static_cast<uint32_t>(seed >> 32);
   for (int round = 0; round < 10; ++round, key0 += 0x9E3779B9u, key1 += 0xBB67AE85u) {
     U high0, low0, high1, low1;
@@ -25,7 +25,7 @@ FUSEZOO_INLINE void philox(U (&x)[4], uint64_t seed) {
 // them at a time, highest first. Each bit settles half of the elements, so the comparison is exact
 // after about a third of the draws, and stopping early never changes the result.
 template <class Ops, class U>
-FUSEZOO_INLINE U keep_word(U index_low, U index_high, uint64_t seed, uint32_t threshold) {
+FUSEZOO_KERNEL_INLINE U keep_word(U index_low, U index_high, uint64_t seed, uint32_t threshold) {
   U above{}, tied = ~U{};
   for (uint32_t draw = 0; threshold != 0 && Ops::any(tied); ++draw) {
     U planes[4] = {index_low, index_high, U{} + draw, U{}};

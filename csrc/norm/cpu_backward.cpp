@@ -59,12 +59,12 @@ class RowDifferentiator {
   __attribute__((noinline, cold)) void slowly(const T* x, const T* dy, ColumnSums<C> sums,
                                               Deliver deliver) const {
     const auto g = [&](int64_t i) { return read_one(dy + i) * weight_[i]; };
-    const SlowGradient gradient(args_.norm, [&](int64_t i) { return read_one(x + i); }, g);
+    const SlowGradient slow(OneThread{}, args_.norm, [&](int64_t i) { return read_one(x + i); }, g);
     for (int64_t i = 0; i < args_.norm.width; ++i) {
       const double value = read_one(x + i), grad = read_one(dy + i);
-      sums.add_one(kWeight, i, grad * gradient.row.normalized(value));
+      sums.add_one(kWeight, i, grad * slow.normalized(value));
       sums.add_one(kNormBias, i, grad);
-      deliver(i, FirstLanes{1}, splat<C>(gradient.at(value, g(i))));
+      deliver(i, FirstLanes{1}, splat<C>(slow.gradient(value, g(i))));
     }
   }
 

@@ -55,7 +55,7 @@ class RowNormalizer {
  private:
   __attribute__((noinline, cold)) void slowly(const T* x, T* y) const {
     if (args_.norm.width == 0) return;
-    const SlowRow row(args_.norm, [&](int64_t i) { return read_one(x + i); });
+    const SlowRow row(OneThread{}, args_.norm, [&](int64_t i) { return read_one(x + i); });
     for (int64_t i = 0; i < args_.norm.width; ++i) {
       write_one(y + i, row.normalized(read_one(x + i)) * weight_[i] + bias_[i]);
     }

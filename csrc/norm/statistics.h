@@ -21,71 +21,84 @@ FUSEZOO_INLINE C reciprocal_deviation(C drift, C mean_square, C eps) {
   }
 }
 
+// The threads that share the slow path's loops. On a CPU there is one.
+struct OneThread {
+  static constexpr int rank = 0, size = 1;
+  double sum(double value) const { return value; }
+  double max(double value) const { return value; }
+};
+
 // Statistics that hold for any finite row: it is shifted and scaled into [-1, 1], in double.
 class SlowRow {
  public:
   // x(i) gives element i.
-  template <class Row>
-  FUSEZOO_INLINE SlowRow(const Norm& norm, const Row& x) {
+  template <class Team, class Row>
+  FUSEZOO_KERNEL_INLINE SlowRow(const Team& team, const Norm& norm, const Row& x) {
     double low = x(0), high = low;
-    for (int64_t i = 1; i < norm.width; ++i) {
-      const double value = x(i);
-      low = value < low ? value : low;
-      high = value > high ? value : high;
+    for (int64_t i = team.rank; i < norm.width; i += team.size) {
+      low = fmin(low, x(i));
+      high = fmax(high, x(i));
     }
-    // Halving keeps a difference of two doubles finite.
-    halving_ = high > 1 || low < -1 ? 0.5 : 1;
-    low *= halving_;
-    high *= halving_;
+    // Halves keep a difference of two doubles finite.
+    low = -team.max(-low) / 2;
+    high = team.max(high) / 2;
     shift_ = norm.rms ? 0 : low + (high - low) / 2;
-    const double floor = sqrt(norm.eps) * halving_;
-    size_ = fmax(fmax(high - shift_, shift_ - low), floor);
+    const double floor = sqrt(norm.eps) / 2;
+    scale_ = 1 / fmax(fmax(high - shift_, shift_ - low), fmax(floor, 0x1p-1022));
 
     double sum = 0, squares = 0;
-    for (int64_t i = 0; i < norm.width && !norm.rms; ++i) sum += scaled(x(i));
-    mean_ = sum / norm.width;
-    for (int64_t i = 0; i < norm.width; ++i) {
+    for (int64_t i = team.rank; i < norm.width; i += team.size) sum += scaled(x(i));
+    mean_ = norm.rms ? 0 : team.sum(sum) / norm.width;
+    for (int64_t i = team.rank; i < norm.width; i += team.size) {
       const double centred = scaled(x(i)) - mean_;
       squares += centred * centred;
     }
-    reciprocal_ = 1 / sqrt(squares / norm.width + floor / size_ * (floor / size_));
+    reciprocal_ = 1 / sqrt(team.sum(squares) / norm.width + floor * scale_ * (floor * scale_));
   }
 
   FUSEZOO_INLINE double normalized(double x) const { return (scaled(x) - mean_) * reciprocal_; }
   FUSEZOO_INLINE double over_deviation(double value) const {
-    return value * (reciprocal_ * halving_) / size_;
+    return value * (reciprocal_ / 2) * scale_;
   }
 
  private:
-  FUSEZOO_INLINE double scaled(double x) const { return (x * halving_ - shift_) / size_; }
+  FUSEZOO_INLINE double scaled(double x) const { return (x / 2 - shift_) * scale_; }
 
-  double halving_, shift_, size_, mean_, reciprocal_;
+  double shift_, scale_, mean_, reciprocal_;
 };
 
-// The input gradient of any finite row.
+// A row's backward pass. Given x, and g = the output's gradient times the weight, `normalized` is
+// the norm of x and `gradient` the input's gradient. This form holds for any finite row.
 class SlowGradient {
  public:
-  // g(i) gives element i of the output's gradient times the weight.
-  template <class Row, class Gradient>
-  FUSEZOO_INLINE SlowGradient(const Norm& norm, const Row& x, const Gradient& g) : row(norm, x) {
-    for (int64_t i = 0; i < norm.width; ++i) size_ = fmax(size_, fabs(g(i)));
-    for (int64_t i = 0; i < norm.width; ++i) {
-      const double term = g(i) / size_;
-      mean_ += term;
-      projection_ += term * row.normalized(x(i));
+  template <class Team, class Row, class Gradient>
+  FUSEZOO_KERNEL_INLINE SlowGradient(const Team& team, const Norm& norm, const Row& x,
+                                     const Gradient& g)
+      : row_(team, norm, x) {
+    double largest = 0, sum = 0, products = 0;
+    for (int64_t i = team.rank; i < norm.width; i += team.size) largest = fmax(largest, fabs(g(i)));
+    huge_ = team.max(largest) > 0x1p512;
+    for (int64_t i = team.rank; i < norm.width; i += team.size) {
+      const double term = shrunk(g(i));
+      sum += term;
+      products += term * normalized(x(i));
     }
-    mean_ = norm.rms ? 0 : mean_ / norm.width;
-    projection_ /= norm.width;
+    mean_ = norm.rms ? 0 : team.sum(sum) / norm.width;
+    projection_ = team.sum(products) / norm.width;
   }
 
-  FUSEZOO_INLINE double at(double x, double g) const {
-    return row.over_deviation(g / size_ - mean_ - row.normalized(x) * projection_) * size_;
+  FUSEZOO_INLINE double normalized(double x) const { return row_.normalized(x); }
+  FUSEZOO_INLINE double gradient(double x, double g) const {
+    const double result = row_.over_deviation(shrunk(g) - mean_ - normalized(x) * projection_);
+    return huge_ ? result * 0x1p256 : result;
   }
-
-  SlowRow row;
 
  private:
-  double size_ = 1, mean_ = 0, projection_ = 0;
+  FUSEZOO_INLINE double shrunk(double g) const { return huge_ ? g * 0x1p-256 : g; }
+
+  SlowRow row_;
+  double mean_, projection_;
+  bool huge_;
 };
 
 }  // namespace fusezoo::FUSEZOO_TARGET

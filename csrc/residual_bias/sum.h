@@ -7,7 +7,7 @@ namespace fusezoo::FUSEZOO_TARGET {
 
 // keep * (input + bias) + alpha * residual, where `keep` counts only under kDropout.
 template <bool kDropout, class V>
-FUSEZOO_INLINE V residual_sum(V input, V bias, V keep, V alpha, V residual) {
+FUSEZOO_KERNEL_INLINE V residual_sum(V input, V bias, V keep, V alpha, V residual) {
   const auto sum_of = [&](V x, V b, V r) {
     return kDropout ? mul_add(alpha, r, (x + b) * keep) : mul_add(alpha, r, x) + b;
   };
