@@ -14,31 +14,10 @@ from fusezoo.ops._dispatch import (
     use_backward_kernel,
     use_kernel,
 )
-from fusezoo.ops._fakes import dense_like, statistics_like
 from fusezoo.ops._layouts import map_rows
-from fusezoo.ops._native import define
+from fusezoo.ops._norm_graph import differentiable_gradients, is_ordinary
+from fusezoo.ops._norm_kernels import norm_backward, norm_forward
 from fusezoo.ops.reference import norm as reference
-
-_SETTINGS = "int dims, float weight_offset, float eps, bool rms"
-
-
-@define(
-    f"norm_forward(Tensor input, Tensor? weight, Tensor? bias, {_SETTINGS}) -> (Tensor, Tensor)"
-)
-def _forward(
-    input: Tensor, _w: object, _b: object, dims: int, _offset: float, _eps: float, rms: bool
-) -> tuple[Tensor | None, Tensor]:
-    return dense_like(input), statistics_like(input, dims, rms)
-
-
-@define(
-    "norm_backward(Tensor grad_output, Tensor input, Tensor statistics, Tensor? weight, "
-    f"Tensor? bias, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
-)
-def _backward(
-    _dy: Tensor, input: Tensor, _stats: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any
-) -> tuple[Tensor | None, ...]:
-    return dense_like(input), dense_like(weight), dense_like(bias)
 
 
 class _Norm(torch.autograd.Function):
@@ -51,7 +30,7 @@ class _Norm(torch.autograd.Function):
         settings: tuple[int, float, float, bool],
     ) -> Tensor:
         output: Tensor
-        output, statistics = _forward(input, weight, bias, *settings)
+        output, statistics = norm_forward(input, weight, bias, *settings)
         ctx.save_for_backward(input, statistics, weight, bias)
         ctx.settings = settings
         return output
@@ -60,7 +39,9 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         input, statistics, weight, bias = ctx.saved_tensors
         if use_backward_kernel(grad_output):
-            return *_backward(grad_output, input, statistics, weight, bias, *ctx.settings), None
+            return *norm_backward(grad_output, input, statistics, weight, bias, *ctx.settings), None
+        if is_ordinary(grad_output, statistics, ctx.settings[0]):
+            return *differentiable_gradients(grad_output, input, weight, bias, *ctx.settings), None
         grads = reference_gradients(
             reference.norm, (input, weight, bias), ctx.settings, grad_output
         )
@@ -111,7 +92,7 @@ def norm(
     if needs_grad(input, weight, bias):
         output = apply(_Norm, input, weight, bias, settings)
     else:
-        output = _forward(input, weight, bias, *settings)[0]
+        output = norm_forward(input, weight, bias, *settings)[0]
     return output
 
 

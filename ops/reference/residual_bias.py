@@ -12,7 +12,7 @@ def residual_sum(
     keep: Tensor | None,
     compute: torch.dtype,
 ) -> Tensor:
-    """`keep * (input + bias) + alpha * residual`, computed in `compute` and rounded once."""
+    """`keep * (input + bias) + alpha * residual`, in the dtype `compute`."""
     x, r = input.to(compute), residual.to(compute)
     b = None if bias is None else bias.to(compute)
     a = alpha.to(compute) if isinstance(alpha, Tensor) else alpha
@@ -25,7 +25,7 @@ def residual_sum(
 
     # A partial sum may overflow where the whole does not: such elements are summed scaled down.
     scale = torch.where(scaled_sum(1.0).detach().isfinite(), 1.0, 2.0**-32).to(compute)
-    return (scaled_sum(scale) / scale).to(torch.promote_types(input.dtype, residual.dtype))
+    return scaled_sum(scale) / scale
 
 
 def residual_bias(
@@ -34,4 +34,5 @@ def residual_bias(
     # Three float32 terms need float64 if their sum is to be rounded once. MPS has no float64.
     wide = input.element_size() > 2 or residual.dtype is torch.float64
     compute = torch.float64 if wide and input.device.type != "mps" else torch.float32
-    return residual_sum(input, residual, bias, alpha, None, compute)
+    total = residual_sum(input, residual, bias, alpha, None, compute)
+    return total.to(torch.promote_types(input.dtype, residual.dtype))

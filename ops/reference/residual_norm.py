@@ -20,6 +20,10 @@ def residual_norm(
     rms: bool,
 ) -> tuple[Tensor, Tensor]:
     """`keep` holds dropout's factor for each element."""
-    compute = compute_dtype(torch.promote_types(input.dtype, residual.dtype))
-    total = residual_sum(input, residual, bias, alpha, keep, compute)
-    return norm(total, weight, norm_bias, 1, 0.0, eps, rms), total
+    dtype = torch.promote_types(input.dtype, residual.dtype)
+    wide = residual_sum(input, residual, bias, alpha, keep, compute_dtype(dtype))
+    total = wide.to(dtype)
+    if dtype is not wide.dtype:
+        # The norm sees the sum as it is stored, but its gradient is not rounded on the way back.
+        wide = wide + (total - wide).detach()
+    return norm(wide, weight, norm_bias, 1, 0.0, eps, rms).to(dtype), total
