@@ -1,6 +1,8 @@
 """Fused ops as modules."""
 
+from fusezoo.layers._swap import SwapError, SwapReport, register_swap_rule, swap
 from fusezoo.layers.bias_gelu import BiasGELU
+from fusezoo.layers.det import Det, DetHead, SlogDet, SlogDetHead
 from fusezoo.layers.dropout import FusedDropout
 from fusezoo.layers.layer_norm import FusedLayerNorm
 from fusezoo.layers.residual_bias import ResidualBias
@@ -9,9 +11,17 @@ from fusezoo.layers.rms_norm import FusedRMSNorm
 
 __all__ = [
     "BiasGELU",
+    "Det",
+    "DetHead",
     "FusedDropout",
     "FusedLayerNorm",
     "FusedRMSNorm",
     "ResidualBias",
     "ResidualNorm",
+    "SlogDet",
+    "SlogDetHead",
+    "SwapError",
+    "SwapReport",
+    "register_swap_rule",
+    "swap",
 ]
