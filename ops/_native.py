@@ -13,7 +13,7 @@ import torch
 
 _ISAS = ("baseline", "avx2", "avx512")
 _FOLDER = Path(__file__).parent
-_CURES = {
+CURES = {
     "cpu": "Reinstall fusezoo with a C++17 compiler present, or run `make build` in a checkout.",
     "cuda": "Reinstall fusezoo with nvcc on PATH and FUSEZOO_CUDA=1 (add --no-cache-dir to pip).",
 }
@@ -102,7 +102,7 @@ def warn_if_missing(device_type: str) -> None:
         _warned.add(device_type)
         warnings.warn(
             f"fusezoo has no {device_type.upper()} kernels and uses slower plain torch ops: "
-            f"{failures[device_type]}. {_CURES[device_type]}",
+            f"{failures[device_type]}. {CURES[device_type]}",
             RuntimeWarning,
             stacklevel=2,
         )

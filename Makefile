@@ -1,0 +1,58 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+JOBS ?= 2
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+# Test processes run side by side, so an idle thread must not spin.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
+NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: build demo test lint bench test-cuda test-nvcc test-install gpu-check clean
+
+build: $(VENV)/.runtime
+	$(BIN)/python -m csrc
+
+$(VENV)/.runtime: pyproject.toml setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) '$(TORCH)' 'setuptools>=77'
+	$(INSTALL) --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/.development: $(VENV)/.runtime
+	$(INSTALL) --no-build-isolation --editable '.[test,lint]'
+	touch $@
+
+demo: build
+	$(BIN)/fusezoo-train layers=stock optim=sgd run_dir=runs/demo/stock overwrite=true
+	$(BIN)/fusezoo-train layers=fused optim=momentum run_dir=runs/demo/fused overwrite=true
+	$(BIN)/fusezoo-compare runs/demo/stock runs/demo/fused --out runs/demo --tolerance 1e-4
+
+test: build $(VENV)/.development
+	$(PYTEST) -n $(JOBS) $(ARGS)
+
+lint: $(VENV)/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p fusezoo -p csrc -p benchmarks -m setup
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	PYTHONPATH=src $(BIN)/lint-imports
+
+bench: build $(VENV)/.development
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test-cuda: build $(VENV)/.development
+	$(PYTEST) -n $(JOBS) --emulator -m kernel $(ARGS)
+
+test-nvcc: build $(VENV)/.development
+	FUSEZOO_CHECK_NVCC=1 $(PYTEST) tests/cuda/test_compiled.py
+
+test-install: $(VENV)/.development
+	FUSEZOO_CHECK_INSTALL=1 $(PYTEST) tests/test_installed.py
+
+# With the torch that $(PYTHON) already has: it installs nothing.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+clean:
+	rm -rf build dist ops/*.so
