@@ -1,6 +1,7 @@
 """What a benchmark is made of. Each op's module gives `cases(device, quick) -> Iterator[Case]`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -36,6 +37,14 @@ class Case:
     build: Callable[[], Contest]
 
 
+@contextmanager
+def require_kernels() -> Iterator[None]:
+    before = _native.kernel_calls()
+    yield
+    if not _native.kernel_calls() - before:
+        raise AssertionError("no kernel ran: `fusezoo-doctor` says why")
+
+
 def forward_backward(
     function: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
@@ -61,11 +70,9 @@ def op_contest(
     """Forward and backward of a function, checked against our reference in float64."""
 
     def check() -> None:
-        before = _native.kernel_calls()
         torch.manual_seed(0)
-        found = forward_backward(ours, inputs, grads)
-        if not _native.kernel_calls() - before:
-            raise AssertionError("no kernel ran: `fusezoo-doctor` says why")
+        with require_kernels():
+            found = forward_backward(ours, inputs, grads)
         torch.manual_seed(0)
         with _native.forced_backend("reference"):
             wide = [tensor.detach().double().requires_grad_() for tensor in inputs]

@@ -1,11 +1,13 @@
 """The default recipe's whole training step, without Lightning's loop and logging around it."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from benchmarks.case import OURS, Case, Contest, require_kernels
 from fusezoo.recipes.gpt.model import next_token_loss
 from fusezoo.recipes.gpt.recipe import LanguageModel
 from fusezoo.recipes.optimization import Optimization
@@ -57,3 +59,29 @@ def saved_bytes(layers: str, *, dropout: float) -> int:
     for parameter in recipe.parameters():
         storages.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values())
+
+
+def _contest(dropout: float, device: torch.device, with_compiled: bool) -> Contest:
+    step = partial(training_step, device=str(device))
+
+    def check() -> None:
+        # Without dropout, whose masks differ.
+        fused, stock = step("fused", "momentum"), step("stock", "sgd")
+        for _ in range(3):
+            with require_kernels():
+                torch.testing.assert_close(fused(), stock(), rtol=0, atol=1e-4)
+
+    runs = {
+        OURS: step("fused", "momentum", dropout=dropout),
+        "stock": step("stock", "sgd", dropout=dropout),
+    }
+    if not with_compiled:
+        return Contest(runs, check)
+    torch.compiler.reset()
+    compiled = step("stock", "sgd", dropout=dropout, compile=True)
+    return Contest(runs, check, context={"stock compiled": compiled})
+
+
+def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+    for group, dropout, target in (("GPT step", 0.0, 1.07), ("GPT step, dropout", 0.1, 1.15)):
+        yield Case(group, "default recipe", target, partial(_contest, dropout, device, not quick))

@@ -1,14 +1,17 @@
 """A training step of whole models, stock and swapped: 4 layers, width 256, batch 8 x 128."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from fusezoo.layers._swap import swap
+from benchmarks.case import OURS, Case, Contest, require_kernels
+from fusezoo.layers._swap import onednn, swap
 
 LAYERS, WIDTH, HEADS, BATCH, LENGTH = 4, 256, 4, 8, 128
 # Kept small, or the step would mostly measure the output projection.
@@ -74,16 +77,32 @@ _BUILDERS: dict[str, Callable[[], tuple[nn.Module, Loss]]] = {
     "torch-encoder": lambda: _torch_stack(nn.TransformerEncoderLayer, nn.TransformerEncoder, 1),
     "torch-decoder": lambda: _torch_stack(nn.TransformerDecoderLayer, nn.TransformerDecoder, 2),
 }
-MODELS = tuple(_BUILDERS)
+_TARGETS = {"gpt2": 1.3, "bert": 1.08}
 
 
-def training_steps(name: str) -> dict[str, Callable[[], Tensor]]:
-    """Two copies of a model, with its default dropout. A step includes SGD and returns the loss."""
-    torch.manual_seed(0)
+def _contest(name: str) -> Contest:
+    """Two copies of a model, with its default dropout. A step includes SGD."""
     stock, loss_of = _BUILDERS[name]()
     swapped = copy.deepcopy(stock)
     swap(swapped)
-    return {"stock": _stepper(stock, loss_of), "swapped": _stepper(swapped, loss_of)}
+    step = _stepper(swapped, loss_of)
+
+    def check() -> None:
+        with require_kernels():
+            torch.testing.assert_close(loss_of(swapped.eval()), loss_of(stock.eval()))
+        swapped.train()
+        stock.train()
+
+    # Where swapped blocks change the library for matrix products, fusion alone is timed too.
+    fusion_only = mock.patch.object(onednn, "IS_FASTER", False)(step)
+    context = {"without oneDNN": fusion_only} if onednn.IS_FASTER else {}
+    return Contest({OURS: step, "stock": _stepper(stock, loss_of)}, check, context=context)
+
+
+def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+    for name in _TARGETS if quick else _BUILDERS:
+        group = f"swap {name}" if name in _TARGETS else "swap other models"
+        yield Case(group, name, _TARGETS.get(name, 1.0), partial(_contest, name))
 
 
 def _stepper(model: nn.Module, loss_of: Loss) -> Callable[[], Tensor]:

@@ -1,0 +1,91 @@
+"""Checks each op's answer on the CPU, then times it beside its peers."""
+
+import argparse
+import importlib
+import json
+import platform
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from benchmarks import report, step
+from benchmarks.measure import measure, summarize
+from benchmarks.scaling import measure_scaling
+from benchmarks.timing import keep_freed_memory
+from fusezoo.ops import _native
+
+_FOLDER = Path(__file__).parent
+# Any module here that has cases is a suite.
+SUITES = sorted(
+    path.stem
+    for path in _FOLDER.glob("[a-z]*.py")
+    if re.search(r"^(def )?cases\b", path.read_text(), re.MULTILINE)
+)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of: {', '.join(SUITES)}, scaling")
+    parser.add_argument("--quick", action="store_true", help="fewer shapes, and no scaling")
+    parser.add_argument("--seconds", type=float, default=1.5, help="least timing of each case")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--out", type=Path, default=Path("reports"), help="for the JSON and plot")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - {*SUITES, "scaling"}:
+        parser.error(f"no suite is called {', '.join(sorted(unknown))}")
+    arguments.suites = arguments.suites or [*SUITES, *([] if arguments.quick else ["scaling"])]
+    return arguments
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return name[1] if name else platform.machine()
+
+
+def main() -> None:
+    arguments = _arguments()
+    torch.set_num_threads(arguments.threads)
+    allocator = "freed memory kept" if keep_freed_memory() else "default allocator"
+    setting = (
+        f"{_processor()}, {_native.backend()}, {arguments.threads} threads, "
+        f"torch {torch.__version__}, {allocator}"
+    )
+    print(f"{setting}\nMedians, with half the interquartile range.\n")
+    device, results = torch.device("cpu"), []
+    for suite in (name for name in arguments.suites if name != "scaling"):
+        for case in importlib.import_module(f"benchmarks.{suite}").cases(device, arguments.quick):
+            results.append(measure(case, arguments.seconds, device))
+            print(report.result_line(results[-1]), flush=True)
+    summaries = summarize(results)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    if results:
+        print(f"\n{report.summary_table(summaries)}")
+        report.plot(results, summaries, setting, arguments.out / "bench.png")
+
+    saved = {
+        f"{layers}, dropout {dropout}": step.saved_bytes(layers, dropout=dropout)
+        for dropout in ((0.0, 0.1) if "step" in arguments.suites else ())
+        for layers in ("stock", "fused")
+    }
+    for name, count in saved.items():
+        print(f"GPT step, {name}: {count:,} bytes saved for backward")
+    scaling = list(measure_scaling(arguments.seconds)) if "scaling" in arguments.suites else []
+    if scaling:
+        print(f"\n{report.scaling_table(scaling)}")
+
+    document = {
+        "setting": setting,
+        "results": [{**asdict(result), "ratio": result.ratio()} for result in results],
+        "summaries": [{**asdict(summary), "met": summary.met} for summary in summaries],
+        "saved_bytes": saved,
+        "scaling": [asdict(row) for row in scaling],
+    }
+    (arguments.out / "bench.json").write_text(json.dumps(document, indent=1))
+    print(f"\nThe results are in {arguments.out}/.")
+
+
+if __name__ == "__main__":
+    main()
