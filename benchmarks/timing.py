@@ -27,7 +27,7 @@ def keep_freed_memory() -> bool:
 
 
 def _seconds(run: Callable[[], object], calls: int, device: torch.device) -> float:
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait = torch.get_device_module(device).synchronize
     wait()
     start = time.perf_counter()
     for _ in range(calls):

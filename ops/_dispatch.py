@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.jit._trace import is_tracing
 
 from fusezoo.ops import _native
 
@@ -15,7 +16,7 @@ _transforms_active = torch._C._are_functorch_transforms_active
 
 def is_exporting() -> bool:
     """Whether a graph is being recorded that has to run without fusezoo."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or is_tracing()
 
 
 def is_transformed() -> bool:
@@ -65,7 +66,7 @@ def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
     """`function.apply(*args)`, less its checks for torch.func, which use_kernel has ruled out."""
     if torch.compiler.is_compiling():
         return function.apply(*args)
-    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[attr-defined]
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
 
 
 def reference_gradients(

@@ -17,7 +17,7 @@ def map_rows(function: Callable[[Tensor], Tensor], nested: Tensor) -> Tensor:
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
 
 
 def is_permuted(tensor: Tensor) -> bool:

@@ -28,8 +28,7 @@ class _Norm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         settings: tuple[int, float, float, bool],
-    ) -> Tensor:
-        output: Tensor
+    ) -> Any:
         output, statistics = norm_forward(input, weight, bias, *settings)
         ctx.save_for_backward(input, statistics, weight, bias)
         ctx.settings = settings
@@ -88,11 +87,11 @@ def norm(
     settings = (len(shape), weight_offset, eps, op == "rms_norm")
     if not use_kernel(input, weight, bias):
         return reference.norm(input, weight, bias, *settings)
-    output: Tensor
-    if needs_grad(input, weight, bias):
-        output = apply(_Norm, input, weight, bias, settings)
-    else:
-        output = norm_forward(input, weight, bias, *settings)[0]
+    output: Tensor = (
+        apply(_Norm, input, weight, bias, settings)
+        if needs_grad(input, weight, bias)
+        else norm_forward(input, weight, bias, *settings)[0]
+    )
     return output
 
 
