@@ -55,7 +55,7 @@ def contest(shapes: Shapes, dtype: torch.dtype, clip: bool, device: torch.device
     params = _copies(weights, grads)
     optimizer = ours(params, master_weights=False)  # SGD keeps no masters either
 
-    runs = {
+    runs: dict[str, Callable[[], object]] = {
         OURS: optimizer.step,
         "foreach": _stock_step(_copies(weights, grads), clip, foreach=True),
     }

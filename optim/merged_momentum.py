@@ -17,6 +17,7 @@ from fusezoo.ops._momentum_norm import combined_norm, gradient_norm
 from fusezoo.ops._momentum_shards import local
 from fusezoo.ops._momentum_update import update_
 from fusezoo.ops.reference.merged_momentum import Rule
+from fusezoo.optim._hooks import observed_on_demand
 from fusezoo.optim._state import MASTER, VELOCITY, Group, State, completed, restored
 
 # Every state dict of SGD has these, and that of another optimizer does not.
@@ -145,6 +146,7 @@ class MergedMomentum(Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
+    @observed_on_demand
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take one step, and return what `closure` returns."""
         loss = None

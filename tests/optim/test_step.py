@@ -6,6 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from fusezoo.ops import _native
 from fusezoo.optim import MergedMomentum
@@ -72,20 +76,35 @@ def test_a_scheduler_drives_lr_and_momentum(backend, tensor_lr):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-14, check_device=False)
 
 
-def test_closure_and_hooks():
+@pytest.mark.parametrize(
+    ("register", "seen"),
+    [
+        (MergedMomentum.register_step_pre_hook, 3),
+        (MergedMomentum.register_step_post_hook, 1.5),
+        (lambda _, hook: register_optimizer_step_pre_hook(hook), 3),
+        (lambda _, hook: register_optimizer_step_post_hook(hook), 1.5),
+    ],
+)
+def test_closure_and_each_kind_of_hook(register, seen):
     param, events = parameter(3.0), []
     optimizer = MergedMomentum([("weight", param)], lr=0.25)
-    optimizer.register_step_pre_hook(lambda *_: events.append(param.item()))
-    optimizer.register_step_post_hook(lambda *_: events.append(param.item()))
 
     def closure():
         loss = param * param
         loss.backward()
         return loss
 
-    with torch.no_grad():
+    with torch.no_grad(), register(optimizer, lambda *_: events.append(param.item())):
         assert optimizer.step(closure) == 9
-    assert events == [3, 1.5]
+    assert events == [seen]
+
+
+def test_the_profiler_sees_the_step():
+    optimizer = MergedMomentum([parameter(0.0, grad=1)])
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    names = {event.name for event in profile.events()}
+    assert {"Optimizer.step#MergedMomentum.step", "fusezoo::try_merged_momentum_"} <= names
 
 
 @pytest.mark.parametrize("reset", [dict.clear, lambda state: state.update(momentum_buffer=None)])
