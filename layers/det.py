@@ -64,8 +64,9 @@ class _Head(nn.Module):
                 f"{name}: features must have shape (..., {self.n}, {self.in_features}), "
                 f"got {tuple(features.shape)}"
             )
-        rows: Tensor = self.projection(features)
-        matrices = rows.unflatten(-1, (self.k, self.n)).transpose(-2, -3)
+        matrices: Tensor = (
+            self.projection(features).unflatten(-1, (self.k, self.n)).transpose(-2, -3)
+        )
         if envelope is None:
             return matrices
         sizes = zip(reversed(envelope.shape), reversed(matrices.shape), strict=False)

@@ -93,15 +93,16 @@ def _evaluate(input: Tensor, log: bool) -> tuple[Tensor, ...]:
         zero = input.sum((-2, -1))
         return (zero + 1, zero.real) if log else (zero + 1,)
     if is_exporting():
-        # An exported graph holds torch's own op, and float64 lends it the range it lacks.
-        wide = input.to(torch.promote_types(input.dtype, torch.float64))
+        # An exported graph holds torch's own op, and float64 lends it the range it lacks. ONNX
+        # Runtime has a determinant for float32 alone.
+        least = torch.float32 if torch.onnx.is_in_onnx_export() else torch.float64
+        wide = input.to(torch.promote_types(input.dtype, least))
         return tuple(torch.linalg.slogdet(wide)) if log else (torch.linalg.det(wide),)
     result: Any
     if is_transformed():
-        rule = _slogdet_rule if log else _det_rule
         # Dynamo ignores or refuses the jvp of a Function, so it must not look inside.
         compiling = torch.compiler.is_compiling()
-        result = (torch._dynamo.nonstrict_trace(rule) if compiling else rule)(input)
+        result = (torch._dynamo.nonstrict_trace(_by_rule) if compiling else _by_rule)(input, log)
     elif needs_grad(input):
         result = apply(_SlogDet if log else _Det, input)
     else:
@@ -109,12 +110,9 @@ def _evaluate(input: Tensor, log: bool) -> tuple[Tensor, ...]:
     return tuple(result) if log else (result,)
 
 
-def _det_rule(input: Tensor) -> Any:
-    return derivatives.Det.apply(input)
-
-
-def _slogdet_rule(input: Tensor) -> Any:
-    return derivatives.SlogDet.apply(input)
+def _by_rule(input: Tensor, log: bool) -> Any:
+    rule: Any = derivatives.SlogDet if log else derivatives.Det
+    return rule.apply(input)
 
 
 def _is_final_derivative() -> bool:

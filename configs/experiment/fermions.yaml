@@ -18,7 +18,7 @@ sampler:
   measurements: 200 # of each walker, for the final energy
 
 optim:
-  lr: 0.02
+  lr: 0.06
 
 schedule:
   final_fraction: 0.02

@@ -38,7 +38,7 @@ def draw_moves(positions: Tensor, count: int) -> Moves:
 
 
 def step_size_for(positions: Tensor) -> Tensor:
-    """A step of which about 40% are accepted: the particles' spacing, shared among them all."""
+    """A step of which about 45% are accepted: the particles' spacing, shared among them all."""
     size: Tensor = 2.2 * positions.std() / positions.shape[1] ** 1.5
     return size
 

@@ -171,6 +171,18 @@ def test_exported_graph_holds_only_torch_ops():
     assert_close(program.module()(wild), Both()(wild))
 
 
+def test_det_exports_to_onnx():
+    pytest.importorskip("onnxruntime")
+
+    class Model(torch.nn.Module):
+        def forward(self, input):
+            return det(input)
+
+    input = well_conditioned(2, 3)
+    program = torch.onnx.export(Model().eval(), (input,), verbose=False)
+    assert_close(program(input)[0], det(input))
+
+
 @both_ops
 def test_meta_tensors_give_shapes(op):
     input = torch.empty(2, 5, 3, 3, device="meta", requires_grad=True)
