@@ -11,7 +11,10 @@ inline float rsqrt(float x) { return rsqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float normcdff(float x) { return erfc(-x * M_SQRT1_2) / 2; }
 inline double normcdf(double x) { return erfcl(-x * M_SQRT1_2l) / 2; }
-inline float __fdividef(float a, float b) { return a / b; }
+// On a GPU the reciprocal of a divisor above 2^126 is zero.
+inline float __fdividef(float a, float b) {
+  return fabsf(b) > 0x1p126f ? a * copysignf(0, b) : a / b;
+}
 inline float __frcp_rn(float x) { return 1 / x; }
 // The C library declares these two names without exporting them.
 #define __expf expf

@@ -1,0 +1,75 @@
+"""What nvcc makes of the kernels, for four generations of GPU. Set FUSEZOO_CHECK_NVCC=1."""
+
+import functools
+import os
+import re
+
+import pytest
+
+from csrc import build as native
+from csrc import build_cuda
+from tests.cuda.compiled import ARCHITECTURES, read_kernels, unit_for
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("FUSEZOO_CHECK_NVCC") != "1", reason="takes minutes: set FUSEZOO_CHECK_NVCC=1"
+)
+
+# Every other kernel streams a tensor, and must do so 16 bytes at a time.
+NOT_STREAMING = re.compile(
+    r", 1>"  # the twin of a streaming kernel, for unaligned data and odd widths
+    r"|^det_"  # a thread takes one row of a small matrix
+    r"|^(convert_parameter|finish_column_sums|root_kernel|draw_mask_words)"  # little data
+)
+READ_ONLY = re.compile(r"^(square_sum_kernel|summarize_rows)")
+
+
+@functools.cache
+def units():
+    """Compiled all at once, which keeps every core busy."""
+    sources = build_cuda.kernel_sources()
+    found = {arch: [unit_for(source, arch) for source in sources] for arch in ARCHITECTURES}
+    native.compile_all([unit for group in found.values() for unit in group])
+    return found
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES, ids="sm_{}".format)
+def kernels(request):
+    return [kernel for unit in units()[request.param] for kernel in read_kernels(unit)]
+
+
+def test_every_op_has_kernels(kernels):
+    ops = {source.parent.name for source in native.CSRC.glob("*/op.cpp")}
+    assert {kernel.op for kernel in kernels} == ops
+
+
+def test_16_and_32_bit_kernels_do_not_spill(kernels):
+    spills = {each.name: each.spilled_bytes for each in kernels if "double" not in each.name}
+    assert spills
+    assert {name: size for name, size in spills.items() if size} == {}
+
+
+def test_streaming_kernels_move_16_bytes_at_a_time(kernels):
+    streaming = [kernel for kernel in kernels if not NOT_STREAMING.search(kernel.name)]
+    assert {kernel.op for kernel in streaming} == {kernel.op for kernel in kernels} - {"det"}
+    assert [each.name for each in streaming if not each.wide_loads] == []
+    writers = [kernel for kernel in streaming if not READ_ONLY.search(kernel.name)]
+    assert [each.name for each in writers if not each.wide_stores] == []
+
+
+def test_no_kernel_has_a_float_atomic(kernels):
+    atomic = re.compile(r"\b(atom|red)\.\S*\b(f16|bf16|f32|f64)")
+    assert [kernel.name for kernel in kernels if atomic.search(kernel.ptx)] == []
+
+
+def test_launchers_neither_wait_nor_allocate():
+    objects = [str(unit.output) for unit in units()[ARCHITECTURES[0]]]
+    called = set(re.findall(r" U (cuda\w+)", native.run(["nm", "--undefined-only", *objects])))
+    assert "cudaLaunchKernelExC" in called
+    assert not [name for name in called if re.search("Synchronize|Malloc|Free|Memcpy", name)]
+
+
+def test_the_library_links_with_nothing_missing(tmp_path):
+    library = build_cuda.link([unit.output for unit in units()[90]], tmp_path)
+    missing = native.run(["nm", "--dynamic", "--undefined-only", "--demangle", str(library)])
+    assert "aoti_torch_get_current_cuda_stream" in missing
+    assert not re.findall(r" U (?:fusezoo|_*cuda|at::|c10::).*", missing)
