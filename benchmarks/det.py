@@ -1,4 +1,4 @@
-"""det and slogdet against torch.linalg's: thousands of small matrices, and one large one."""
+"""det and slogdet against torch.linalg's: many small matrices, one large one, a recipe's step."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,8 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.case import Case, Contest, compiled, forward_backward, op_contest
-from fusezoo.ops.det import det, slogdet
+from benchmarks.case import OURS, Case, Contest, compiled, forward_backward, op_contest
+from fusezoo.ops import det, slogdet
+from fusezoo.recipes.fermions.objective import local_energies, surrogate_loss
+from fusezoo.recipes.fermions.recipe import Fermions
+from fusezoo.recipes.fermions.sampling import metropolis, step_size_for
+from fusezoo.recipes.optimization import Optimization
+from fusezoo.recipes.train import compose
 
 COUNT = 4096
 ORDERS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -48,6 +53,38 @@ def _large(ours: Op, stock: Op, n: int, device: torch.device) -> Contest:
     return replace(op_contest(ours, {"eager": stock}, inputs, grads), check=check)
 
 
+def _fermions_step(
+    layers: str, optim: str, particles: int, device: torch.device
+) -> Callable[[], Tensor]:
+    """One step of the recipe without Lightning around it. It returns the local energies."""
+    overrides = f"layers={layers}", f"optim={optim}", f"task.particles={particles}"
+    recipe = Fermions(compose("experiment=fermions", *overrides)).to(device)
+    model, walkers, moves = recipe.model, recipe.walkers, recipe.make_batch(2, 0, 1)
+    optimization = Optimization(recipe.config["optim"], model.parameters())
+    optimization.set_hyperparameters(1e-3)  # The walkers start afresh each time, so learn little.
+
+    def step() -> Tensor:
+        positions, _ = metropolis(model, walkers, moves, step_size_for(walkers))
+        energies = local_energies(model, recipe.trap, positions)
+        optimization.optimizer.zero_grad()
+        surrogate_loss(model(positions), energies).backward()
+        optimization.before_update()
+        optimization.optimizer.step()
+        return energies
+
+    return step
+
+
+def _fermions(particles: int, device: torch.device) -> Contest:
+    fused = _fermions_step("fused", "momentum", particles, device)
+    stock = _fermions_step("stock", "sgd", particles, device)
+
+    def check() -> None:
+        torch.testing.assert_close(fused().median(), stock().median(), rtol=1e-3, atol=0)
+
+    return Contest({OURS: fused, "eager": stock}, check)
+
+
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for name, ops in OPS.items():
         for n in QUICK_ORDERS if quick else ORDERS:
@@ -58,3 +95,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         for n in LARGE_ORDERS[-1:] if quick else LARGE_ORDERS:
             build = partial(_large, *ops, n, device)
             yield Case("one large determinant", f"{name} {n} x {n}", 1 / 1.2, build)
+    for particles in (4,) if quick else (2, 4, 6):
+        yield Case(
+            "fermions step", f"{particles} particles", 1, partial(_fermions, particles, device)
+        )

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusezoo.layers import FusedLayerNorm
-from fusezoo.layers.det import SlogDetHead
+from fusezoo.layers import FusedLayerNorm, SlogDetHead
 from fusezoo.recipes.errors import require
 from fusezoo.recipes.settings import require_counts
 

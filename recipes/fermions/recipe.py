@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusezoo.recipes.errors import RecipeError, require
 from fusezoo.recipes.fermions.model import Wavefunction, WavefunctionSettings
+from fusezoo.recipes.fermions.objective import local_energies, surrogate_loss
 from fusezoo.recipes.fermions.plot import plot_energy
 from fusezoo.recipes.fermions.sampling import (
     Moves,
@@ -23,9 +24,6 @@ from fusezoo.recipes.recipe import Recipe
 from fusezoo.recipes.run_folder import RunFolder
 from fusezoo.recipes.settings import Config, read_section
 
-# In the gradient, and never in a reported energy, outliers are cut to this many mean deviations.
-_OUTLIER_LIMIT = 5
-
 
 class Fermions(Recipe):
     sections = ("task", "model", "sampler")
@@ -37,7 +35,7 @@ class Fermions(Recipe):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._trap = read_section(Trap, config, "task")
+        self.trap = read_section(Trap, config, "task")
         self._sampler = read_section(SamplerSettings, config, "sampler")
         precision = self.trainer_settings.precision
         expected = "32-true or 64-true, since the kinetic energy is lost in 16 bits"
@@ -46,7 +44,7 @@ class Fermions(Recipe):
             raise RecipeError("trainer=fsdp cannot take second derivatives; use trainer=ddp")
 
         settings = read_section(WavefunctionSettings, config, "model")
-        particles = self._trap.particles
+        particles = self.trap.particles
         self.model = Wavefunction(settings, particles, self.run_settings.layers == "fused")
         self.items_per_step = self._sampler.walkers
         spread = torch.linspace(-1, 1, particles) * (particles - 1) ** 0.5
@@ -65,15 +63,10 @@ class Fermions(Recipe):
         return draw_moves(self.walkers.chunk(parts)[part], count)
 
     def training_step(self, batch: Moves, batch_idx: int) -> Tensor:
-        """A stand-in loss, whose gradient estimates that of the energy."""
         positions = self._move_walkers(batch, batch_idx % self.trainer.accumulate_grad_batches)
-        energies = self._local_energy(positions)
+        energies = local_energies(self.model, self.trap, positions)
         self.record(train_loss=energies.mean(), energy=energies.mean(), variance=energies.var())
-        deviations = energies - energies.median()
-        limit = _OUTLIER_LIMIT * deviations.abs().mean()
-        deviations = deviations.clamp(-limit, limit)
-        loss: Tensor = 2 * ((deviations - deviations.mean()) * self.model(positions)).mean()
-        return loss
+        return surrogate_loss(self.model(positions), energies)
 
     def evaluate(self) -> dict[str, float]:
         """Nothing: each step logs an energy, and `conclude` measures the final one."""
@@ -88,13 +81,13 @@ class Fermions(Recipe):
             positions, _ = metropolis(
                 self.model, positions, draw_moves(positions, count), step_size
             )
-            energies.append(self._local_energy(positions))
+            energies.append(local_energies(self.model, self.trap, positions))
         energy, error = mean_and_error(self._from_all_processes(torch.stack(energies, 1)))
 
-        exact = self._trap.exact_energy
+        exact = self.trap.exact_energy
         if self.trainer.is_global_zero:
             rows = read_history(RunFolder(str(run_dir)).metrics, self.global_step)
-            plot_energy(run_dir / "energy.png", rows, self._trap, energy, error)
+            plot_energy(run_dir / "energy.png", rows, self.trap, energy, error)
             print(
                 f"energy {energy:.5f} +- {error:.5f}, exact {exact:.5f} ({energy / exact - 1:+.3%})"
             )
@@ -108,15 +101,6 @@ class Fermions(Recipe):
         shares.copy_(self._from_all_processes(positions))
         self.record(acceptance=acceptance)
         return positions
-
-    def _local_energy(self, positions: Tensor) -> Tensor:
-        # Only the positions are differentiated here. And `forward` bypasses torch.compile, which
-        # has no second derivatives.
-        self.model.requires_grad_(False)
-        try:
-            return self._trap.local_energy(self.model.forward, positions)
-        finally:
-            self.model.requires_grad_(True)
 
     def _from_all_processes(self, value: Tensor) -> Tensor:
         """`value` of each process, joined along its first dimension."""
