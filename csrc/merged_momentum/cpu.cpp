@@ -50,7 +50,7 @@ constexpr int64_t kGrainBlocks = kGrainElements / Concatenation::kBlock;
 
 // The hardware's own prefetcher starts again at each page.
 FUSEZOO_INLINE void prefetch(const void* now) {
-  constexpr uintptr_t kBytesAhead = 2048;
+  constexpr uintptr_t kBytesAhead = 1024;
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(now) + kBytesAhead));
 }
 
