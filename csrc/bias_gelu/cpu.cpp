@@ -1,4 +1,5 @@
 #include "bias_gelu/kernel.h"
+#include "cpu/bundle.h"
 #include "cpu/rows.h"
 // After the vector type, whose operations it uses.
 #include "bias_gelu/gelu.h"
@@ -12,10 +13,12 @@ void forward(Context& context, const BiasGeluForward& args) {
   const auto activate = [&](int64_t offset, int64_t count, const C* bias) {
     const T* input = static_cast<const T*>(args.input.data) + offset;
     T* output = static_cast<T*>(args.output.data) + offset;
-    for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-      const Vec<C> x = load<C>(input + i, lanes) + load<C>(bias + i, lanes);
-      store(output + i, Gelu<T, kTanh, Vec<C>>(x).value(), lanes);
-    });
+    map_bundles<C>(
+        count,
+        [&](int64_t i, auto lanes)
+            FUSEZOO_LAMBDA { return load<C>(input + i, lanes) + load<C>(bias + i, lanes); },
+        [](auto x) FUSEZOO_LAMBDA { return Gelu<T, kTanh, decltype(x)>(x).value(); },
+        [&](int64_t i, auto lanes, Vec<C> y) FUSEZOO_LAMBDA { store(output + i, y, lanes); });
   };
   parallel_runs<C>(context, args.rows, args.width, args.bias, activate);
 }
@@ -28,20 +31,24 @@ void backward(Context& context, const BiasGeluBackward& args) {
     const T* input = static_cast<const T*>(args.input.data) + offset;
     const T* grad_output = static_cast<const T*>(args.grad_output.data) + offset;
     T* grad_input = static_cast<T*>(args.grad_input.data) + offset;
-    for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-      const Vec<C> x = load<C>(input + i, lanes) + load<C>(bias + i, lanes);
-      const Vec<C> dx = load<C>(grad_output + i, lanes) * Gelu<T, kTanh, Vec<C>>(x).slope();
-      store(grad_input + i, dx, lanes);
-      if (sums.data) sums.add(0, i, dx, lanes);
-    });
+    map_bundles<C>(
+        count,
+        [&](int64_t i, auto lanes)
+            FUSEZOO_LAMBDA { return load<C>(input + i, lanes) + load<C>(bias + i, lanes); },
+        [](auto x) FUSEZOO_LAMBDA { return Gelu<T, kTanh, decltype(x)>(x).slope(); },
+        [&](int64_t i, auto lanes, Vec<C> slope) FUSEZOO_LAMBDA {
+          const Vec<C> dx = load<C>(grad_output + i, lanes) * slope;
+          store(grad_input + i, dx, lanes);
+          if (sums.data) sums.add(0, i, dx, lanes);
+        });
   };
   if (!args.grad_bias.data) {
     return parallel_runs<C>(context, args.rows, args.width, args.bias, differentiate);
   }
   const C* bias = as_compute<C>(context, args.bias, args.width);
   sum_columns<C>(context, args.rows, args.width, {args.grad_bias},
-                 [&](int64_t row, ColumnSums<C> sums) {
-                   differentiate(row * args.width, args.width, bias, sums);
+                 [&](int64_t row, int64_t end, ColumnSums<C> sums) {
+                   for (; row < end; ++row) differentiate(row * args.width, args.width, bias, sums);
                  });
 }
 

@@ -16,14 +16,14 @@ class Gelu {
     // Past the limit the tail is zero in C. The comparisons let NaN through.
     const V limit = all(kDouble ? (kTanh ? 22 : 39) : (kTanh ? 11 : 15));
     const V size = magnitude(x);
-    a_ = limit < size ? limit : size;
+    a_ = if_less(limit, size, limit, size);
     const V decay = kTanh ? logistic_decay() : gaussian_decay();
-    decay_ = limit < size ? V{} : decay;
+    decay_ = if_less(limit, size, V{}, decay);
     ratio_ = kTanh ? divide(all(1), mul_add(decay_, all(kUnboost), all(1))) : mills_ratio();
   }
 
   FUSEZOO_KERNEL_INLINE V value() const {
-    return mul_add(a_ * ratio_ * decay_, all(-kUnboost), V{} > x_ ? V{} : x_);
+    return mul_add(a_ * ratio_ * decay_, all(-kUnboost), if_less(x_, V{}, V{}, x_));
   }
 
   FUSEZOO_KERNEL_INLINE V slope() const {
@@ -34,7 +34,8 @@ class Gelu {
     } else {
       at_minus_a = mul_add(a_, all(-0.39894228040143267794), ratio_) * decay_;
     }
-    return x_ < V{} ? at_minus_a * all(kUnboost) : mul_add(at_minus_a, all(-kUnboost), all(1));
+    return if_less(x_, V{}, at_minus_a * all(kUnboost),
+                   mul_add(at_minus_a, all(-kUnboost), all(1)));
   }
 
  private:

@@ -150,6 +150,12 @@ FUSEZOO_INLINE void store(T* target, V value, Lanes lanes = {}) {
   }
 }
 
+// Asks for a cache line that a later pass will use. The address need not be valid.
+template <class T>
+FUSEZOO_INLINE void prefetch(const T* address) {
+  __builtin_prefetch(address, 0, 3);
+}
+
 // Zeroes the lanes that take no part.
 template <class V>
 FUSEZOO_INLINE V only(AllLanes, V value) {

@@ -25,10 +25,14 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
   run_parallel(count, grain, task, &body);
 }
 
+FUSEZOO_INLINE int64_t row_grain(int64_t width) {
+  return ceil_div(kGrainElements, greater(width, 1));
+}
+
 // Calls body(row) for each row of a matrix.
 template <class Body>
 void parallel_rows(int64_t rows, int64_t width, const Body& body) {
-  parallel_for(rows, ceil_div(kGrainElements, greater(width, 1)), [&](int64_t begin, int64_t end) {
+  parallel_for(rows, row_grain(width), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) body(row);
   });
 }

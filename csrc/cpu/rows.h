@@ -48,6 +48,13 @@ void parallel_runs(Context& context, int64_t rows, int64_t width, ConstArray bia
                 [&](int64_t run) { body(run * kRun, lesser(kRun, total - run * kRun), kZeros); });
 }
 
+// Ops that make several passes over a row make each over a few narrow rows before the next, so
+// that the latency of one row's reduction hides behind the others.
+constexpr int kMostGroupRows = 8;
+FUSEZOO_INLINE int64_t group_rows(int64_t width) {
+  return greater(1, lesser(kMostGroupRows, 1024 / greater(width, 1)));
+}
+
 // Adds up kSums sums along a row: body(index, lanes, accumulators) adds one vector's terms. Short
 // blocks are summed in C and their sums in double, so the error does not grow with the width.
 template <class C, int kSums, class Body>
@@ -104,9 +111,9 @@ bool drain(C* running, double* totals, int64_t count, bool first, bool only_fini
   return accepted;
 }
 
-// Calls body(row, sums) for each row, in parallel, and writes the column totals to `outputs`. The
-// parts are cut by shape alone, so the bits do not depend on the thread count. A row may be
-// visited twice.
+// Calls body(first_row, end_row, sums) on blocks of rows, in parallel, and writes the column totals
+// to `outputs`. The parts are cut by shape alone, so the bits do not depend on the thread count. A
+// row may be visited twice.
 template <class C, int kSums, class Body>
 void sum_columns(Context& context, int64_t rows, int64_t width, const Array (&outputs)[kSums],
                  const Body& body) {
@@ -128,7 +135,7 @@ void sum_columns(Context& context, int64_t rows, int64_t width, const Array (&ou
       int64_t block = kBlockRows;
       for (int64_t row = begin; row < end;) {
         const int64_t stop = lesser(row + block, end);
-        for (int64_t r = row; r < stop; ++r) body(r, running);
+        body(row, stop, running);
         // A block may overflow where the total does not: then go row by row, straight into double.
         if (drain(running.data, totals + part * size, size, row == begin, block > 1)) {
           row = stop;

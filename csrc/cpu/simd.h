@@ -71,7 +71,7 @@ FUSEZOO_INLINE Vec<double> mul_add(Vec<double> a, Vec<double> b, Vec<double> c) 
 }
 
 // a * b + c with the product unrounded on any hardware, for arithmetic that depends on it.
-template <class V>
+template <class V, class = LaneOf<V>>
 FUSEZOO_INLINE V exact_mul_add(V a, V b, V c) {
 #if defined(__AVX2__)
   return mul_add(a, b, c);
@@ -84,19 +84,24 @@ FUSEZOO_INLINE V exact_mul_add(V a, V b, V c) {
 #endif
 }
 
-template <class V>
+template <class V, class = LaneOf<V>>
 FUSEZOO_INLINE V magnitude(V value) {
   using Bits = Mask<LaneOf<V>>;
   return (V)((Bits)value & ~(Bits)(-V{}));
 }
 
-template <class V>
+template <class V, class = LaneOf<V>>
 FUSEZOO_INLINE V divide(V a, V b) {
   return a / b;
 }
 
+template <class V, class = LaneOf<V>>
+FUSEZOO_INLINE V if_less(V a, V b, V yes, V no) {
+  return a < b ? yes : no;
+}
+
 // The power of two whose biased exponent stands in the lowest bits of `value`.
-template <class V>
+template <class V, class = LaneOf<V>>
 FUSEZOO_INLINE V low_bits_as_exponent(V value) {
   using Bits = Vec<std::make_unsigned_t<LaneOf<Mask<LaneOf<V>>>>>;
   return (V)((Bits)value << (sizeof(value[0]) == 4 ? 23 : 52));

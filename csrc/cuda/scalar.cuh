@@ -30,6 +30,11 @@ __device__ __forceinline__ float divide(float a, float b) { return __fdividef(a,
 __device__ __forceinline__ double divide(double a, double b) { return a / b; }
 
 template <class C>
+__device__ __forceinline__ C if_less(C a, C b, C yes, C no) {
+  return a < b ? yes : no;
+}
+
+template <class C>
 __device__ __forceinline__ bool all_finite(C value) {
   return magnitude(value) < C(INFINITY);
 }

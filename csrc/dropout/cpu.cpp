@@ -6,6 +6,8 @@ namespace fusezoo::FUSEZOO_TARGET {
 namespace {
 
 struct WordOps {
+  static constexpr int kDraws = 3;
+
   static FUSEZOO_INLINE void multiply(Words a, uint32_t b, Words& high, Words& low) {
     using Pairs = Vec<uint64_t>;
     const Pairs even = multiply_low_words((Pairs)a, Pairs{} + b);

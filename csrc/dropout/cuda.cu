@@ -8,6 +8,8 @@ namespace {
 constexpr int kMaskThreads = 256;
 
 struct WordOps {
+  static constexpr int kDraws = 1;
+
   static __device__ void multiply(uint32_t a, uint32_t b, uint32_t& high, uint32_t& low) {
     const uint64_t product = uint64_t{a} * b;
     high = product >> 32;

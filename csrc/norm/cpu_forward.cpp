@@ -5,113 +5,150 @@
 namespace fusezoo::FUSEZOO_TARGET {
 namespace {
 
-template <class T, bool kRms>
-class RowNormalizer {
- public:
-  using C = ComputeType<T>;
+// The norm's input as it is.
+template <class T>
+struct PlainRows {
+  static constexpr bool kComputed = false;
 
-  RowNormalizer(Context& context, const NormForward& args)
-      : args_(args),
-        weight_(
-            as_compute<C>(context, args.norm.weight, args.norm.width, 1, args.norm.weight_offset)),
-        bias_(as_compute<C>(context, args.norm_bias, args.norm.width)),
-        share_(1.0 / args.norm.width) {}
+  template <class Lanes>
+  FUSEZOO_INLINE void produce(int64_t, int64_t, Lanes) const {}
+  FUSEZOO_INLINE void prefetch_at(int64_t offset) const { prefetch(input + offset); }
 
-  FUSEZOO_INLINE void operator()(int64_t row) const {
-    const int64_t width = args_.norm.width;
-    const T* x = static_cast<const T*>(args_.input.data) + row * width;
-    T* y = static_cast<T*>(args_.output.data) + row * width;
-    C* statistics = static_cast<C*>(args_.statistics);
-
-    C mean = 0;
-    if constexpr (!kRms) {
-      double sum[1];
-      sum_row<C>(width, sum, [&](int64_t i, auto lanes, Vec<C>* terms) FUSEZOO_LAMBDA {
-        terms[0] += load<C>(x + i, lanes);
-      });
-      statistics[args_.norm.rows + row] = mean = sum[0] * share_;
-    }
-    // The mean was rounded; `drift` is what that left over.
-    double sums[2];
-    sum_row<C>(width, sums, [&](int64_t i, auto lanes, Vec<C>* terms) FUSEZOO_LAMBDA {
-      const Vec<C> centred = only(lanes, load<C>(x + i, lanes) - mean);
-      terms[0] = mul_add(centred, centred, terms[0]);
-      if (!kRms) terms[1] += centred;
-    });
-    const C drift = kRms ? 0 : sums[1] * share_;
-    const C reciprocal = reciprocal_deviation<C>(drift, sums[0] * share_, args_.norm.eps);
-    statistics[row] = reciprocal;
-    if (reciprocal < 0) return slowly(x, y);
-
-    const C *weight = weight_, *bias = bias_;
-    const Vec<C> scale = splat(reciprocal), shift = splat(-drift * reciprocal);
-    for_each_vector<C>(width, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-      const Vec<C> value = load<C>(x + i, lanes);
-      const Vec<C> unit = kRms ? value * scale : mul_add(value - mean, scale, shift);
-      store(y + i, mul_add(unit, load<C>(weight + i, lanes), load<C>(bias + i, lanes)), lanes);
-    });
-  }
-
- private:
-  __attribute__((noinline, cold)) void slowly(const T* x, T* y) const {
-    if (args_.norm.width == 0) return;
-    const SlowRow row(OneThread{}, args_.norm, [&](int64_t i) { return read_one(x + i); });
-    for (int64_t i = 0; i < args_.norm.width; ++i) {
-      write_one(y + i, row.normalized(read_one(x + i)) * weight_[i] + bias_[i]);
-    }
-  }
-
-  const NormForward args_;
-  const C *weight_, *bias_;
-  const double share_;
+  const T* input;
 };
 
+// The norm's input as a residual sum, which `produce` stores.
 template <class T, class S, bool kDropout>
-FUSEZOO_INLINE void add_row(const ResidualNormForward& args, const ComputeType<S>* bias,
-                            int64_t row) {
+struct SummedRows {
   using C = ComputeType<S>;
-  const int64_t width = args.of_sum.norm.width, offset = row * width;
-  const T* branch = static_cast<const T*>(args.branch.data) + offset;
-  const S* residual = static_cast<const S*>(args.residual.data) + offset;
-  S* sum = static_cast<S*>(args.sum.data) + offset;
-  const KeepMask keep = args.keep;
-  const Vec<C> alpha = splat<C>(args.alpha), scale = splat<C>(keep.scale);
-  for_each_vector<C>(width, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-    const Vec<C> factor = kDropout ? where_bits(keep.bits_at(offset + i), scale) : scale;
-    store(sum + i,
-          residual_sum<kDropout>(load<C>(branch + i, lanes), load<C>(bias + i, lanes), factor,
-                                 alpha, load<C>(residual + i, lanes)),
+  static constexpr bool kComputed = true;
+
+  template <class Lanes>
+  FUSEZOO_INLINE void produce(int64_t offset, int64_t column, Lanes lanes) const {
+    const Vec<C> factor = kDropout ? where_bits(keep.bits_at(offset), scale) : scale;
+    store(sum + offset,
+          residual_sum<kDropout>(load<C>(branch + offset, lanes), load<C>(bias + column, lanes),
+                                 factor, alpha, load<C>(residual + offset, lanes)),
           lanes);
-  });
+  }
+  FUSEZOO_INLINE void prefetch_at(int64_t offset) const {
+    prefetch(branch + offset);
+    prefetch(residual + offset);
+    prefetch(sum + offset);
+  }
+
+  Vec<C> scale, alpha;
+  const T* branch;
+  const S* residual;
+  const C* bias;
+  S* sum;
+  KeepMask keep;
+};
+
+template <class T, class C>
+__attribute__((noinline, cold)) void normalize_slowly(const Norm& norm, const T* x, const C* weight,
+                                                      const C* bias, T* y) {
+  if (norm.width == 0) return;
+  const SlowRow row(OneThread{}, norm, [&](int64_t i) { return read_one(x + i); });
+  for (int64_t i = 0; i < norm.width; ++i) {
+    write_one(y + i, row.normalized(read_one(x + i)) * weight[i] + bias[i]);
+  }
 }
 
-// Normalizes each row right after `prepare(row)`, while it is still in the cache.
-template <class T, class Prepare>
-void normalize(Context& context, const NormForward& args, const Prepare& prepare) {
-  dispatch_bool(args.norm.rms, [&](auto rms) {
-    const RowNormalizer<T, rms> normalizer(context, args);
-    parallel_rows(args.norm.rows, args.norm.width, [&](int64_t row) FUSEZOO_LAMBDA {
-      prepare(row);
-      normalizer(row);
-    });
+// Only the first pass would touch memory, so the later ones prefetch to keep it busy.
+template <class T, bool kRms, class Source, class C = ComputeType<T>>
+void normalize_rows(const Source source, const NormForward& args, const C* weight, const C* bias,
+                    int64_t begin, int64_t end) {
+  const int64_t width = args.norm.width, group = group_rows(width), ahead = group * width;
+  const T* x = static_cast<const T*>(args.input.data);
+  T* y = static_cast<T*>(args.output.data);
+  C *reciprocals = static_cast<C*>(args.statistics), *means = reciprocals + args.norm.rows;
+  const double share = 1.0 / width;
+  const C eps = args.norm.eps;
+
+  for (int64_t first = begin; first < end; first += group) {
+    const int64_t stop = lesser(first + group, end);
+    for (int64_t row = first; row < stop && (Source::kComputed || !kRms); ++row) {
+      const int64_t start = row * width;
+      double sum[1];
+      sum_row<C>(width, sum, [&](int64_t i, auto lanes, Vec<C>* terms) FUSEZOO_LAMBDA {
+        source.produce(start + i, i, lanes);
+        if (!kRms) terms[0] += load<C>(x + start + i, lanes);
+      });
+      if (!kRms) means[row] = sum[0] * share;
+    }
+
+    // The mean was rounded; the drift is what that left over.
+    C drifts[kMostGroupRows];
+    for (int64_t row = first; row < stop; ++row) {
+      const int64_t start = row * width;
+      const C mean = kRms ? 0 : means[row];
+      double sums[2];
+      sum_row<C>(width, sums, [&](int64_t i, auto lanes, Vec<C>* terms) FUSEZOO_LAMBDA {
+        prefetch(y + start + i);
+        const Vec<C> centred = only(lanes, load<C>(x + start + i, lanes) - mean);
+        terms[0] = mul_add(centred, centred, terms[0]);
+        if (!kRms) terms[1] += centred;
+      });
+      drifts[row - first] = kRms ? 0 : sums[1] * share;
+      reciprocals[row] = reciprocal_deviation<C>(drifts[row - first], sums[0] * share, eps);
+    }
+
+    for (int64_t row = first; row < stop; ++row) {
+      const int64_t start = row * width;
+      const C mean = kRms ? 0 : means[row], reciprocal = reciprocals[row];
+      if (reciprocal < 0) {
+        normalize_slowly(args.norm, x + start, weight, bias, y + start);
+        continue;
+      }
+      const Vec<C> scale = splat(reciprocal), shift = splat(-drifts[row - first] * reciprocal);
+      for_each_vector<C>(width, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
+        source.prefetch_at(start + ahead + i);
+        const Vec<C> value = load<C>(x + start + i, lanes);
+        const Vec<C> unit = kRms ? value * scale : mul_add(value - mean, scale, shift);
+        store(y + start + i, mul_add(unit, load<C>(weight + i, lanes), load<C>(bias + i, lanes)),
+              lanes);
+      });
+    }
+  }
+}
+
+template <class T, class Source>
+void normalize(Context& context, const NormForward& args, const Source& source) {
+  using C = ComputeType<T>;
+  const Norm& norm = args.norm;
+  const C* weight = as_compute<C>(context, norm.weight, norm.width, 1, norm.weight_offset);
+  const C* bias = as_compute<C>(context, args.norm_bias, norm.width);
+  parallel_for(norm.rows, row_grain(norm.width), [&](int64_t begin, int64_t end) {
+    norm.rms ? normalize_rows<T, true>(source, args, weight, bias, begin, end)
+             : normalize_rows<T, false>(source, args, weight, bias, begin, end);
   });
 }
 
 }  // namespace
 
 void norm_forward(Context& context, const NormForward& args) {
-  dispatch_float(args.input.dtype,
-                 [&](auto type) { normalize<decltype(type)>(context, args, [](int64_t) {}); });
+  dispatch_float(args.input.dtype, [&](auto type) {
+    using T = decltype(type);
+    normalize<T>(context, args, PlainRows<T>{static_cast<const T*>(args.input.data)});
+  });
 }
 
 void residual_norm_forward(Context& context, const ResidualNormForward& args) {
   dispatch_residual(args.branch.dtype, args.sum.dtype, [&](auto branch, auto stream) {
     using T = decltype(branch);
     using S = decltype(stream);
-    const auto* bias = as_compute<ComputeType<S>>(context, args.bias, args.of_sum.norm.width);
-    normalize<S>(context, args.of_sum, [&](int64_t row) {
-      args.keep.words ? add_row<T, S, true>(args, bias, row)
-                      : add_row<T, S, false>(args, bias, row);
+    using C = ComputeType<S>;
+    dispatch_bool(args.keep.words, [&](auto drops) {
+      const SummedRows<T, S, drops> source{
+          splat<C>(args.keep.scale),
+          splat<C>(args.alpha),
+          static_cast<const T*>(args.branch.data),
+          static_cast<const S*>(args.residual.data),
+          as_compute<C>(context, args.bias, args.of_sum.norm.width),
+          static_cast<S*>(args.sum.data),
+          args.keep};
+      normalize<S>(context, args.of_sum, source);
     });
   });
 }

@@ -25,18 +25,19 @@ void forward(Context& context, const ResidualBiasForward& args) {
 template <class T>
 void backward(Context& context, const ResidualBiasBackward& args) {
   using C = ComputeType<T>;
-  const auto visit = [&](int64_t row, ColumnSums<C> sums) {
-    const int64_t offset = row * args.width;
-    const T* grad = static_cast<const T*>(args.grad_output.data) + offset;
+  const auto visit = [&](int64_t first, int64_t end, ColumnSums<C> sums) {
+    const T* grad = static_cast<const T*>(args.grad_output.data);
     const T* residual = static_cast<const T*>(args.residual.data);
     T* grad_residual = static_cast<T*>(args.grad_residual.data);
     const Vec<C> alpha = splat<C>(args.alpha.get());
-    for_each_vector<C>(args.width, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-      const Vec<C> dy = load<C>(grad + i, lanes);
-      sums.add(0, i, dy, lanes);
-      if (residual) sums.add(1, i, dy * load<C>(residual + offset + i, lanes), lanes);
-      if (grad_residual) store(grad_residual + offset + i, dy * alpha, lanes);
-    });
+    for (int64_t offset = first * args.width; offset < end * args.width; offset += args.width) {
+      for_each_vector<C>(args.width, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
+        const Vec<C> dy = load<C>(grad + offset + i, lanes);
+        sums.add(0, i, dy, lanes);
+        if (residual) sums.add(1, i, dy * load<C>(residual + offset + i, lanes), lanes);
+        if (grad_residual) store(grad_residual + offset + i, dy * alpha, lanes);
+      });
+    }
   };
   sum_columns<C>(context, args.rows, args.width, {args.grad_bias, args.grad_alpha}, visit);
 }
