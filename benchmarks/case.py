@@ -35,6 +35,7 @@ class Case:
     label: str
     target: float
     build: Callable[[], Contest]
+    floor: float = 1.0  # what each case must reach, unless the target itself is lower
 
 
 @contextmanager

@@ -89,7 +89,11 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for name, ops in OPS.items():
         for n in QUICK_ORDERS if quick else ORDERS:
             yield Case(
-                f"{name} float32", f"{COUNT} of {n} x {n}", 4, partial(_small, *ops, n, device)
+                f"{name} float32",
+                f"{COUNT} of {n} x {n}",
+                4,
+                partial(_small, *ops, n, device),
+                floor=2.5,
             )
     for name, ops in OPS.items():
         for n in LARGE_ORDERS[-1:] if quick else LARGE_ORDERS:

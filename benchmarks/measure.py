@@ -20,6 +20,7 @@ class Result:
     timings: dict[str, Timing]
     best_peer: str
     bytes_moved: int
+    floor: float = 1.0
 
     def ratio(self, name: str = OURS) -> float:
         """How many times faster than the best peer."""
@@ -32,11 +33,12 @@ class Summary:
     target: float
     mean: float  # geometric
     worst: float
+    floor: float
     limit: float | None
 
     @property
     def met(self) -> bool:
-        return self.mean >= self.target and self.worst >= min(self.target, 1)
+        return self.mean >= self.target and self.worst >= min(self.target, self.floor)
 
 
 def _plain_pass(bytes_moved: int, device: torch.device) -> Callable[[], object]:
@@ -54,7 +56,9 @@ def measure(case: Case, seconds: float, device: torch.device) -> Result:
         runs[LIMIT] = _plain_pass(contest.bytes_moved, device)
     timings = interleaved(runs, seconds, device)
     best = min((name for name in contest.runs if name != OURS), key=lambda n: timings[n].median)
-    return Result(case.group, case.label, case.target, timings, best, contest.bytes_moved)
+    return Result(
+        case.group, case.label, case.target, timings, best, contest.bytes_moved, case.floor
+    )
 
 
 def summarize(results: Iterable[Result]) -> list[Summary]:
@@ -67,5 +71,7 @@ def summarize(results: Iterable[Result]) -> list[Summary]:
         limits = [member.ratio(LIMIT) for member in members if LIMIT in member.timings]
         limit = statistics.geometric_mean(limits) if limits else None
         mean = statistics.geometric_mean(ratios)
-        summaries.append(Summary(group, members[0].target, mean, min(ratios), limit))
+        summaries.append(
+            Summary(group, members[0].target, mean, min(ratios), members[0].floor, limit)
+        )
     return summaries
