@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,9 +14,7 @@ from tests.emulator.symbols import read_symbols
 class Library:
     def __init__(self, path: Path, kernel_objects: Sequence[Path]) -> None:
         self.path = path
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            torch.ops.load_library(str(path))
+        torch.ops.load_library(str(path))
         self._runtime = ctypes.CDLL(str(path))
         self._runtime.emulator_take_fault.restype = ctypes.c_char_p
 
