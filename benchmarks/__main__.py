@@ -30,6 +30,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("suites", nargs="*", help=f"of: {', '.join(SUITES)}, scaling")
     parser.add_argument("--quick", action="store_true", help="fewer shapes, and no scaling")
     parser.add_argument("--seconds", type=float, default=1.5, help="least timing of each case")
+    parser.add_argument("--fresh-pages", action="store_true", help="leave the allocator as it is")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--out", type=Path, default=Path("reports"), help="for the JSON and plot")
     arguments = parser.parse_args()
@@ -48,7 +49,8 @@ def _processor() -> str:
 def main() -> None:
     arguments = _arguments()
     torch.set_num_threads(arguments.threads)
-    allocator = "freed memory kept" if keep_freed_memory() else "default allocator"
+    kept = not arguments.fresh_pages and keep_freed_memory()
+    allocator = "freed memory kept" if kept else "default allocator"
     setting = (
         f"{_processor()}, {_native.backend()}, {arguments.threads} threads, "
         f"torch {torch.__version__}, {allocator}"

@@ -20,10 +20,13 @@ class Timing:
 
 
 def keep_freed_memory() -> bool:
-    """Tells glibc to neither map nor unmap, so that no contender pays for fresh pages."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    trim_threshold, mmap_max = -1, -4
-    return bool(mallopt and mallopt(mmap_max, 0) and mallopt(trim_threshold, 2**31 - 1))
+    """Gives every contender the same memory: glibc keeps what is freed, and no page is huge."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallopt"):
+        return False
+    trim_threshold, mmap_max, disable_huge_pages = -1, -4, 41
+    libc.prctl(disable_huge_pages, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    return bool(libc.mallopt(mmap_max, 0) and libc.mallopt(trim_threshold, 2**31 - 1))
 
 
 def _seconds(run: Callable[[], object], calls: int, device: torch.device) -> float:

@@ -6,7 +6,11 @@
 
 namespace fusezoo {
 
-using Call = TensorCall;
+class Call final : public TensorCall {
+ public:
+  using TensorCall::TensorCall;
+  void note_buffer(const void* data, int64_t bytes, Access access) override;
+};
 
 // 0 for baseline, 1 for AVX2, 2 for AVX-512.
 int active_isa();
