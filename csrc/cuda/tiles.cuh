@@ -33,7 +33,7 @@ struct Matrix {
 };
 
 template <class Op>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, 1)  // Without the 1, ptxas spills to fit more.
     map_tiles(Op op, Matrix matrix, int thread_rows, unsigned column_tiles,
               PartialSums<typename Op::C> partial) {
   using C = typename Op::C;

@@ -39,6 +39,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
 #pragma unroll
       for (int k = 0; k < K; ++k) {
         const Span<N> span = spans.elements(k);
+        if (!span.present) continue;
         op.deliver(slow, span, op.load(span), op.weight.read(spans.columns(k)), sums[k]);
       }
     }

@@ -56,7 +56,7 @@ struct SummedRows {
 
 // Under kHeld a row is read once, into registers. A wider one is read again for each pass.
 template <class Source, bool kHeld, class S = typename Source::Stored>
-__global__ void __launch_bounds__(kMostRowThreads)
+__global__ void __launch_bounds__(kMostRowThreads, 1)  // Without the 1, ptxas spills to fit more.
     normalize_rows(Source source, NormForward args, Weight<S> weight, Parameter<S> norm_bias) {
   using C = ComputeType<S>;
   // A thread adds up any number of a wide row's packs.
