@@ -15,10 +15,15 @@ void forward(Context& context, const BiasGeluForward& args) {
     T* output = static_cast<T*>(args.output.data) + offset;
     map_bundles<C>(
         count,
-        [&](int64_t i, auto lanes)
-            FUSEZOO_LAMBDA { return load<C>(input + i, lanes) + load<C>(bias + i, lanes); },
+        [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
+          prefetch_ahead(input + i);
+          return load<C>(input + i, lanes) + load<C>(bias + i, lanes);
+        },
         [](auto x) FUSEZOO_LAMBDA { return Gelu<T, kTanh, decltype(x)>(x).value(); },
-        [&](int64_t i, auto lanes, Vec<C> y) FUSEZOO_LAMBDA { store(output + i, y, lanes); });
+        [&](int64_t i, auto lanes, Vec<C> y) FUSEZOO_LAMBDA {
+          prefetch_ahead(output + i);
+          store(output + i, y, lanes);
+        });
   };
   parallel_runs<C>(context, args.rows, args.width, args.bias, activate);
 }
@@ -33,10 +38,14 @@ void backward(Context& context, const BiasGeluBackward& args) {
     T* grad_input = static_cast<T*>(args.grad_input.data) + offset;
     map_bundles<C>(
         count,
-        [&](int64_t i, auto lanes)
-            FUSEZOO_LAMBDA { return load<C>(input + i, lanes) + load<C>(bias + i, lanes); },
+        [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
+          prefetch_ahead(input + i);
+          return load<C>(input + i, lanes) + load<C>(bias + i, lanes);
+        },
         [](auto x) FUSEZOO_LAMBDA { return Gelu<T, kTanh, decltype(x)>(x).slope(); },
         [&](int64_t i, auto lanes, Vec<C> slope) FUSEZOO_LAMBDA {
+          prefetch_ahead(grad_output + i);
+          prefetch_ahead(grad_input + i);
           const Vec<C> dx = load<C>(grad_output + i, lanes) * slope;
           store(grad_input + i, dx, lanes);
           if (sums.data) sums.add(0, i, dx, lanes);

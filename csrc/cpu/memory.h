@@ -53,10 +53,30 @@ using Words = Vec<uint32_t>;
 using Shorts = Vec<uint16_t, kLanes<float>>;
 using HalfOfFloats = Vec<float, kLanes<double>>;
 
-FUSEZOO_INLINE Words widen(Shorts shorts) {
 #if defined(__AVX512F__)
-  return (Words)_mm512_cvtepu16_epi32((__m256i)shorts);
-#elif defined(__AVX2__)
+
+FUSEZOO_INLINE Vec<float> decode(Shorts shorts, BFloat16) {
+  const auto to_high_halves = (__m512i)(lane_numbers<float>() << 16);
+  return (Vec<float>)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, to_high_halves,
+                                                    _mm512_castsi256_si512((__m256i)shorts));
+}
+
+// A NaN is not rounded. It comes from arithmetic, so it is quiet and its high half is a NaN too.
+FUSEZOO_INLINE Shorts encode(Vec<float> value, BFloat16) {
+  const auto bits = (__m512i)value;
+  const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+  const __m512i half =
+      _mm512_mask_blend_epi32(odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+  const __m512i rounded =
+      _mm512_mask_add_epi32(bits, _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q), bits, half);
+  const auto high_halves = (__m512i)(lane_numbers<float>() * 0x40004 + 0x30001);
+  return (Shorts)_mm512_castsi512_si256(_mm512_permutexvar_epi16(high_halves, rounded));
+}
+
+#else
+
+FUSEZOO_INLINE Words widen(Shorts shorts) {
+#if defined(__AVX2__)
   return (Words)_mm256_cvtepu16_epi32((__m128i)shorts);
 #else
   return __builtin_convertvector(shorts, Words);
@@ -65,9 +85,7 @@ FUSEZOO_INLINE Words widen(Shorts shorts) {
 
 // Each word must be below 2^16.
 FUSEZOO_INLINE Shorts narrow(Words words) {
-#if defined(__AVX512F__)
-  return (Shorts)_mm512_cvtepi32_epi16((__m512i)words);
-#elif defined(__AVX2__)
+#if defined(__AVX2__)
   const auto bits = (__m256i)words;
   return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
 #else
@@ -84,6 +102,8 @@ FUSEZOO_INLINE Shorts encode(Vec<float> value, BFloat16) {
   const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   return narrow(value == value ? nearest_even : Words{} + 0x7fc0);
 }
+
+#endif
 
 FUSEZOO_INLINE Vec<float> decode(Shorts shorts, Half) {
 #if defined(__AVX512F__)
@@ -154,6 +174,12 @@ FUSEZOO_INLINE void store(T* target, V value, Lanes lanes = {}) {
 template <class T>
 FUSEZOO_INLINE void prefetch(const T* address) {
   __builtin_prefetch(address, 0, 3);
+}
+
+// For a single pass through an array. The hardware's own prefetcher starts again at each page.
+FUSEZOO_INLINE void prefetch_ahead(const void* now) {
+  constexpr uintptr_t kBytesAhead = 2048;
+  prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(now) + kBytesAhead));
 }
 
 // Zeroes the lanes that take no part.

@@ -119,7 +119,9 @@ void sum_columns(Context& context, int64_t rows, int64_t width, const Array (&ou
                  const Body& body) {
   constexpr int64_t kBlockRows = 64, kMostParts = 64;
   if (width == 0) return;
-  const int64_t least_rows = greater(lesser(kBlockRows, rows / 4), ceil_div(kGrainElements, width));
+  const int64_t least_rows =
+      greater(greater(lesser(kBlockRows, rows / 4), lesser(4 * kBlockRows, rows / 16)),
+              ceil_div(kGrainElements, width));
   const int64_t part_rows = greater(greater(least_rows, 8), ceil_div(rows, kMostParts));
   const int64_t parts = ceil_div(rows, part_rows);
   // The extra cache line keeps the sums of a power-of-two width out of one cache set.

@@ -46,6 +46,7 @@ FUSEZOO_INLINE Vec<C> splat(C value) {
 template <class C>
 FUSEZOO_INLINE Mask<C> lane_numbers() {
   Mask<C> numbers{};
+#pragma GCC unroll 16
   for (int lane = 0; lane < kLanes<C>; ++lane) numbers[lane] = lane;
   return numbers;
 }

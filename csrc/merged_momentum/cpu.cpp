@@ -48,12 +48,6 @@ class Concatenation {
 
 constexpr int64_t kGrainBlocks = kGrainElements / Concatenation::kBlock;
 
-// The hardware's own prefetcher starts again at each page.
-FUSEZOO_INLINE void prefetch(const void* now) {
-  constexpr uintptr_t kBytesAhead = 1024;
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(now) + kBytesAhead));
-}
-
 template <class P, class G, class V>
 void update(const MomentumRule& rule, const MomentumTensor& tensor, int64_t offset, int64_t count) {
   using C = ComputeType<P>;
@@ -65,13 +59,13 @@ void update(const MomentumRule& rule, const MomentumTensor& tensor, int64_t offs
   float* const master = tensor.master ? tensor.master + offset : nullptr;
 
   for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-    prefetch(param + i);
-    prefetch(grad + i);
-    if (velocity) prefetch(velocity + i);
+    prefetch_ahead(param + i);
+    prefetch_ahead(grad + i);
+    if (velocity) prefetch_ahead(velocity + i);
     Vec<C> weight = load<C>(param + i, lanes), moving{};
     if constexpr (sizeof(P) == 2) {
       if (master) {
-        prefetch(master + i);
+        prefetch_ahead(master + i);
         const Vec<C> precise = load<C>(master + i, lanes);
         if (follow_params) {
           weight = decode(encode(precise, P{}), P{}) == weight ? precise : weight;
@@ -95,7 +89,7 @@ FUSEZOO_INLINE C sum_of_squares(const T* values, int64_t count, C scale) {
   constexpr int kChains = 4;  // independent sums, to hide the latency of an addition
   Vec<C> sums[kChains] = {};
   const auto add = [&](Vec<C>& sum, const T* source, auto lanes) FUSEZOO_LAMBDA {
-    prefetch(source);
+    prefetch_ahead(source);
     const Vec<C> value = load<C>(source, lanes) * scale;
     sum = mul_add(value, value, sum);
   };

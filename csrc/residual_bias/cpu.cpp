@@ -14,8 +14,12 @@ void forward(Context& context, const ResidualBiasForward& args) {
     S* output = static_cast<S*>(args.output.data) + offset;
     const Vec<C> alpha = splat<C>(args.alpha.get());
     for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-      const Vec<C> sum = residual_sum<false>(load<C>(input + i, lanes), load<C>(bias + i, lanes),
-                                             Vec<C>{}, alpha, load<C>(residual + i, lanes));
+      prefetch_ahead(input + i);
+      prefetch_ahead(residual + i);
+      prefetch_ahead(output + i);
+      const Vec<C> sum =
+          residual_sum<false, sizeof(T) != 4>(load<C>(input + i, lanes), load<C>(bias + i, lanes),
+                                              Vec<C>{}, alpha, load<C>(residual + i, lanes));
       store(output + i, sum, lanes);
     });
   };
@@ -32,10 +36,13 @@ void backward(Context& context, const ResidualBiasBackward& args) {
     const Vec<C> alpha = splat<C>(args.alpha.get());
     for (int64_t offset = first * args.width; offset < end * args.width; offset += args.width) {
       for_each_vector<C>(args.width, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
+        prefetch_ahead(grad + offset + i);
         const Vec<C> dy = load<C>(grad + offset + i, lanes);
         sums.add(0, i, dy, lanes);
         if (residual) sums.add(1, i, dy * load<C>(residual + offset + i, lanes), lanes);
-        if (grad_residual) store(grad_residual + offset + i, dy * alpha, lanes);
+        if (!grad_residual) return;
+        prefetch_ahead(grad_residual + offset + i);
+        store(grad_residual + offset + i, dy * alpha, lanes);
       });
     }
   };

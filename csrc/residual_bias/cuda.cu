@@ -30,8 +30,8 @@ struct SumForward {
     Pack<Wide, N> sum;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      sum[i] = residual_sum<false, Wide>(convert<Wide>(in.x[i]), with.bias[i], 1, with.alpha,
-                                         convert<Wide>(in.r[i]));
+      sum[i] = residual_sum<false, sizeof(T) != 4>(convert<Wide>(in.x[i]), with.bias[i], Wide{},
+                                                   with.alpha, convert<Wide>(in.r[i]));
     }
     span.template write<S>(args.output.data, sum);
   }
