@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,8 @@ import torch
 
 _SHORTEST_SAMPLE = 2e-3  # seconds
 _LEAST_ROUNDS = 9
+# A call shorter than this feels what its predecessor left in the cache.
+_CACHE_BOUND = 30e-3
 
 
 @dataclass(frozen=True)
@@ -42,18 +45,22 @@ def _seconds(run: Callable[[], object], calls: int, device: torch.device) -> flo
 def interleaved(
     runs: Mapping[str, Callable[[], object]], seconds: float, device: torch.device
 ) -> dict[str, Timing]:
-    """Times the contenders in turns, for about `seconds` in all, rotating who goes first."""
-    calls = {}
+    """Times the contenders in shuffled turns, for about `seconds` in all."""
+    once = {}
     for name, run in runs.items():
         _seconds(run, 2, device)  # compiles, and grows the heap
-        calls[name] = 1 + int(_SHORTEST_SAMPLE / _seconds(run, 1, device))
+        once[name] = _seconds(run, 1, device)
+    warm_up = min(once.values()) < _CACHE_BOUND
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    order = list(runs)
+    order, shuffle = list(runs), random.Random(0).shuffle
     gc.collect()
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or len(samples[order[0]]) < _LEAST_ROUNDS:
+        shuffle(order)
         for name in order:
-            samples[name].append(_seconds(runs[name], calls[name], device))
-        order.append(order.pop(0))
+            if warm_up:
+                runs[name]()
+            calls = 1 + int(_SHORTEST_SAMPLE / once[name])
+            samples[name].append(_seconds(runs[name], calls, device))
     quartiles = {name: statistics.quantiles(times) for name, times in samples.items()}
     return {name: Timing(mid, (high - low) / mid) for name, (low, mid, high) in quartiles.items()}
