@@ -43,6 +43,8 @@ void dropout_apply(Context& context, const DropoutApply& args) {
       const KeepMask keep = args.keep;
       const Vec<C> scale = splat<C>(keep.scale);
       for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
+        prefetch_ahead(input + i);
+        prefetch_ahead(output + i);
         const Vec<C> factor = where_bits(keep.bits_at(offset + i), scale);
         store(output + i, load<C>(input + i, lanes) * factor, lanes);
       });

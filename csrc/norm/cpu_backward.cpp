@@ -12,9 +12,9 @@ struct PlainSink {
   template <class C, class Lanes>
   FUSEZOO_INLINE void deliver(int64_t offset, int64_t, Lanes lanes, Vec<C> gradient,
                               ColumnSums<C>) const {
+    prefetch_ahead(grad_input + offset);
     store(grad_input + offset, gradient, lanes);
   }
-  FUSEZOO_INLINE void prefetch_at(int64_t offset) const { prefetch(grad_input + offset); }
 
   T* grad_input;
 };
@@ -25,16 +25,18 @@ struct SumSink {
   template <class Lanes>
   FUSEZOO_INLINE void deliver(int64_t offset, int64_t column, Lanes lanes, Vec<C> gradient,
                               ColumnSums<C> sums) const {
-    if (grad_sum) gradient += load<C>(grad_sum + offset, lanes);
+    if (grad_sum) {
+      prefetch_ahead(grad_sum + offset);
+      gradient += load<C>(grad_sum + offset, lanes);
+    }
+    prefetch_ahead(grad_residual + offset);
     store(grad_residual + offset, gradient * alpha, lanes);
     if (keep.words) gradient *= where_bits(keep.bits_at(offset), scale);
-    if (grad_branch) store(grad_branch + offset, gradient, lanes);
+    if (grad_branch) {
+      prefetch_ahead(grad_branch + offset);
+      store(grad_branch + offset, gradient, lanes);
+    }
     sums.add(kBias, column, gradient, lanes);
-  }
-  FUSEZOO_INLINE void prefetch_at(int64_t offset) const {
-    prefetch(grad_residual + offset);
-    if (grad_sum) prefetch(grad_sum + offset);
-    if (grad_branch) prefetch(grad_branch + offset);
   }
 
   Vec<C> scale, alpha;
@@ -63,7 +65,7 @@ __attribute__((noinline, cold)) void differentiate_slowly(Sink sink, const NormB
   }
 }
 
-// Each of the two passes prefetches what the other will need from memory.
+// Each of the two passes prefetches one input of the next rows, which keeps memory evenly busy.
 template <class T, bool kRms, class Sink, class C>
 void differentiate_rows(const Sink sink, const NormBackward& args, const C* weight, int64_t begin,
                         int64_t end, ColumnSums<C> sums) {
@@ -85,7 +87,9 @@ void differentiate_rows(const Sink sink, const NormBackward& args, const C* weig
       const C mean = kRms ? 0 : means[row], reciprocal = reciprocals[row];
       sum_row<C>(
           width, row_sums[row - first], [&](int64_t i, auto lanes, Vec<C>* terms) FUSEZOO_LAMBDA {
-            sink.prefetch_at(start + i);
+            prefetch_ahead(x + start + i);
+            prefetch_ahead(dy + start + i);
+            prefetch(x + start + ahead + i);
             const Vec<C> u = only(lanes, (load<C>(x + start + i, lanes) - mean) * reciprocal);
             const Vec<C> g = load<C>(dy + start + i, lanes) * load<C>(weight + i, lanes);
             terms[kGU] = mul_add(g, u, terms[kGU]);
@@ -108,7 +112,6 @@ void differentiate_rows(const Sink sink, const NormBackward& args, const C* weig
       const Vec<C> scale = splat(reciprocal), shift = splat(-drift);
       const Vec<C> less_projection = splat<C>(drift * mean_g - total[kGU] * share);
       for_each_vector<C>(width, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-        prefetch(x + start + ahead + i);
         prefetch(dy + start + ahead + i);
         const Vec<C> value = load<C>(x + start + i, lanes), grad = load<C>(dy + start + i, lanes);
         const Vec<C> unit = kRms ? value * scale : mul_add(value - mean, scale, shift);

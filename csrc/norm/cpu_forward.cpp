@@ -11,7 +11,9 @@ struct PlainRows {
   static constexpr bool kComputed = false;
 
   template <class Lanes>
-  FUSEZOO_INLINE void produce(int64_t, int64_t, Lanes) const {}
+  FUSEZOO_INLINE void produce(int64_t offset, int64_t, Lanes) const {
+    prefetch_ahead(input + offset);
+  }
   FUSEZOO_INLINE void prefetch_at(int64_t offset) const { prefetch(input + offset); }
 
   const T* input;
@@ -25,6 +27,9 @@ struct SummedRows {
 
   template <class Lanes>
   FUSEZOO_INLINE void produce(int64_t offset, int64_t column, Lanes lanes) const {
+    prefetch_ahead(branch + offset);
+    prefetch_ahead(residual + offset);
+    prefetch_ahead(sum + offset);
     const Vec<C> factor = kDropout ? where_bits(keep.bits_at(offset), scale) : scale;
     store(sum + offset,
           residual_sum<kDropout>(load<C>(branch + offset, lanes), load<C>(bias + column, lanes),
@@ -34,7 +39,6 @@ struct SummedRows {
   FUSEZOO_INLINE void prefetch_at(int64_t offset) const {
     prefetch(branch + offset);
     prefetch(residual + offset);
-    prefetch(sum + offset);
   }
 
   Vec<C> scale, alpha;
@@ -55,7 +59,7 @@ __attribute__((noinline, cold)) void normalize_slowly(const Norm& norm, const T*
   }
 }
 
-// Only the first pass would touch memory, so the later ones prefetch to keep it busy.
+// The last pass prefetches the next rows, so that reads and writes of memory overlap.
 template <class T, bool kRms, class Source, class C = ComputeType<T>>
 void normalize_rows(const Source source, const NormForward& args, const C* weight, const C* bias,
                     int64_t begin, int64_t end) {
@@ -85,7 +89,7 @@ void normalize_rows(const Source source, const NormForward& args, const C* weigh
       const C mean = kRms ? 0 : means[row];
       double sums[2];
       sum_row<C>(width, sums, [&](int64_t i, auto lanes, Vec<C>* terms) FUSEZOO_LAMBDA {
-        prefetch(y + start + i);
+        if (kRms) prefetch_ahead(x + start + i);
         const Vec<C> centred = only(lanes, load<C>(x + start + i, lanes) - mean);
         terms[0] = mul_add(centred, centred, terms[0]);
         if (!kRms) terms[1] += centred;
@@ -104,6 +108,7 @@ void normalize_rows(const Source source, const NormForward& args, const C* weigh
       const Vec<C> scale = splat(reciprocal), shift = splat(-drifts[row - first] * reciprocal);
       for_each_vector<C>(width, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
         source.prefetch_at(start + ahead + i);
+        prefetch_ahead(y + start + i);
         const Vec<C> value = load<C>(x + start + i, lanes);
         const Vec<C> unit = kRms ? value * scale : mul_add(value - mean, scale, shift);
         store(y + start + i, mul_add(unit, load<C>(weight + i, lanes), load<C>(bias + i, lanes)),
