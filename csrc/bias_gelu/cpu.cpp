@@ -1,8 +1,7 @@
 #include "bias_gelu/kernel.h"
+#include "bias_gelu/shortcut.h"
 #include "cpu/bundle.h"
 #include "cpu/rows.h"
-// After the vector type, whose operations it uses.
-#include "bias_gelu/gelu.h"
 
 namespace fusezoo::FUSEZOO_TARGET {
 namespace {
@@ -19,7 +18,7 @@ void forward(Context& context, const BiasGeluForward& args) {
           prefetch_ahead(input + i);
           return load<C>(input + i, lanes) + load<C>(bias + i, lanes);
         },
-        [](auto x) FUSEZOO_LAMBDA { return Gelu<T, kTanh, decltype(x)>(x).value(); },
+        [](auto x) FUSEZOO_LAMBDA { return gelu<T, kTanh, false>(x); },
         [&](int64_t i, auto lanes, Vec<C> y) FUSEZOO_LAMBDA {
           prefetch_ahead(output + i);
           store(output + i, y, lanes);
@@ -42,7 +41,7 @@ void backward(Context& context, const BiasGeluBackward& args) {
           prefetch_ahead(input + i);
           return load<C>(input + i, lanes) + load<C>(bias + i, lanes);
         },
-        [](auto x) FUSEZOO_LAMBDA { return Gelu<T, kTanh, decltype(x)>(x).slope(); },
+        [](auto x) FUSEZOO_LAMBDA { return gelu<T, kTanh, true>(x); },
         [&](int64_t i, auto lanes, Vec<C> slope) FUSEZOO_LAMBDA {
           prefetch_ahead(grad_output + i);
           prefetch_ahead(grad_input + i);

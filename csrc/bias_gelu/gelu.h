@@ -8,6 +8,17 @@
 
 namespace fusezoo::FUSEZOO_TARGET {
 
+// Coefficients from the constant term up.
+template <class C, class V, class... Rest>
+FUSEZOO_KERNEL_INLINE V polynomial(V x, double first, Rest... rest) {
+  const V constant = static_cast<C>(first) - V{};
+  if constexpr (sizeof...(rest) == 0) {
+    return constant;
+  } else {
+    return mul_add(polynomial<C>(x, rest...), x, constant);
+  }
+}
+
 // T is the storage type, which sets the accuracy needed; V holds values of its compute type.
 template <class T, bool kTanh, class V>
 class Gelu {
@@ -49,16 +60,6 @@ class Gelu {
 
   static FUSEZOO_KERNEL_INLINE V all(double constant) { return static_cast<C>(constant) - V{}; }
 
-  // Coefficients from the constant term up.
-  template <class... Rest>
-  static FUSEZOO_KERNEL_INLINE V polynomial(V x, double first, Rest... rest) {
-    if constexpr (sizeof...(rest) == 0) {
-      return all(first);
-    } else {
-      return mul_add(polynomial(x, rest...), x, all(first));
-    }
-  }
-
   // exp(high + low) * 2^kBoost. The minimax fits err by 3e-6, 2e-9 and 4e-18.
   static FUSEZOO_KERNEL_INLINE V boosted_exp(V high, V low) {
     // Adding this rounds to an integer, and leaves the wanted exponent in the lowest bits.
@@ -67,18 +68,19 @@ class Gelu {
     V mantissa;
     if constexpr (kShort) {
       const V r = mul_add(k, all(-0.69314718055994530942), high);
-      mantissa = polynomial(r, 1, 0.9999655518, 0.5000313576, 0.1678982853, 0.04151074769);
+      mantissa = polynomial<C>(r, 1, 0.9999655518, 0.5000313576, 0.1678982853, 0.04151074769);
     } else if constexpr (kDouble) {
       const V r = mul_add(k, all(-0x1.62e42feep-1), high) +
                   mul_add(k, all(-1.90821492927058770002e-10), low);
-      mantissa = polynomial(r, 1, 1, 0.50000000000000136, 0.166666666666661837,
-                            0.0416666666665067629, 0.00833333333356407686, 0.00138888889495998375,
-                            0.000198412694152346865, 2.48014869834649884e-5, 2.75576383151172832e-6,
-                            2.7632424808611477e-7, 2.49900913708510686e-8);
+      mantissa =
+          polynomial<C>(r, 1, 1, 0.50000000000000136, 0.166666666666661837, 0.0416666666665067629,
+                        0.00833333333356407686, 0.00138888889495998375, 0.000198412694152346865,
+                        2.48014869834649884e-5, 2.75576383151172832e-6, 2.7632424808611477e-7,
+                        2.49900913708510686e-8);
     } else {
       const V r = mul_add(k, all(-0.693359375), high) + mul_add(k, all(2.12194440e-4), low);
-      mantissa = polynomial(r, 1, 1.000000034, 0.4999999381, 0.166664219, 0.04166807193,
-                            0.008374961821, 0.001384175885);
+      mantissa = polynomial<C>(r, 1, 1.000000034, 0.4999999381, 0.166664219, 0.04166807193,
+                               0.008374961821, 0.001384175885);
     }
     return mantissa * low_bits_as_exponent(rounded);
   }
@@ -105,21 +107,22 @@ class Gelu {
   // Phi(-a) * exp(a^2 / 2). The minimax fits err by 4e-7, 7e-9 and 5e-17, relatively.
   FUSEZOO_KERNEL_INLINE V mills_ratio() const {
     if constexpr (kShort) {
-      return divide(polynomial(a_, 0.5, 0.3627222041, 0.1199196145, 0.0171217268),
-                    polynomial(a_, 1, 1.523314864, 0.9554023875, 0.3004018988, 0.04292239653));
+      return divide(polynomial<C>(a_, 0.5, 0.3627222041, 0.1199196145, 0.0171217268),
+                    polynomial<C>(a_, 1, 1.523314864, 0.9554023875, 0.3004018988, 0.04292239653));
     } else if constexpr (kDouble) {
       return divide(
-          polynomial(a_, 0.5, 0.774580673800918984, 0.59361378791736718, 0.289018731514703442,
-                     0.0975561358779263096, 0.0235778967828002514, 0.00407966942440441356,
-                     0.000488991033823629181, 3.71210758258970401e-5, 1.37956107834820003e-6),
-          polynomial(a_, 1, 2.34704590840469668, 2.55989926964663475, 1.71298013355281136,
-                     0.781146936417111222, 0.254577073967698332, 0.060319825820324623,
-                     0.0103192634572797934, 0.00122917679843094073, 9.30487382477489992e-5,
-                     3.458046805578499e-6));
+          polynomial<C>(a_, 0.5, 0.774580673800918984, 0.59361378791736718, 0.289018731514703442,
+                        0.0975561358779263096, 0.0235778967828002514, 0.00407966942440441356,
+                        0.000488991033823629181, 3.71210758258970401e-5, 1.37956107834820003e-6),
+          polynomial<C>(a_, 1, 2.34704590840469668, 2.55989926964663475, 1.71298013355281136,
+                        0.781146936417111222, 0.254577073967698332, 0.060319825820324623,
+                        0.0103192634572797934, 0.00122917679843094073, 9.30487382477489992e-5,
+                        3.458046805578499e-6));
     } else {
       return divide(
-          polynomial(a_, 0.5, 0.4386172214, 0.183449242, 0.04069819679, 0.004123773312),
-          polynomial(a_, 1, 1.675119308, 1.203446144, 0.4700292724, 0.1020214875, 0.01033665263));
+          polynomial<C>(a_, 0.5, 0.4386172214, 0.183449242, 0.04069819679, 0.004123773312),
+          polynomial<C>(a_, 1, 1.675119308, 1.203446144, 0.4700292724, 0.1020214875,
+                        0.01033665263));
     }
   }
 
