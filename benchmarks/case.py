@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
+from fusezoo.layers import _onednn
 from fusezoo.ops import _native
 
 OURS = "fusezoo"
@@ -44,6 +46,12 @@ def require_kernels() -> Iterator[None]:
     yield
     if not _native.kernel_calls() - before:
         raise AssertionError("no kernel ran: `fusezoo-doctor` says why")
+
+
+def fusion_alone(step: Callable[[], object]) -> dict[str, Callable[[], object]]:
+    """Where fused blocks also change the library for matrix products, the step without that."""
+    without = mock.patch.object(_onednn, "IS_FASTER", False)(step)
+    return {"without oneDNN": without} if _onednn.IS_FASTER else {}
 
 
 def forward_backward(

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.case import OURS, Case, Contest, require_kernels
+from benchmarks.case import OURS, Case, Contest, fusion_alone, require_kernels
 from fusezoo.recipes.gpt.model import next_token_loss
 from fusezoo.recipes.gpt.recipe import LanguageModel
 from fusezoo.recipes.optimization import Optimization
@@ -75,11 +75,11 @@ def _contest(dropout: float, device: torch.device, with_compiled: bool) -> Conte
         OURS: step("fused", "momentum", dropout=dropout),
         "stock": step("stock", "sgd", dropout=dropout),
     }
-    if not with_compiled:
-        return Contest(runs, check)
-    torch.compiler.reset()
-    compiled = step("stock", "sgd", dropout=dropout, compile=True)
-    return Contest(runs, check, context={"stock compiled": compiled})
+    context = fusion_alone(runs[OURS])
+    if with_compiled:
+        torch.compiler.reset()
+        context["stock compiled"] = step("stock", "sgd", dropout=dropout, compile=True)
+    return Contest(runs, check, context=context)
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:

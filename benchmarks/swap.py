@@ -4,14 +4,13 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.case import OURS, Case, Contest, require_kernels
-from fusezoo.layers._swap import onednn, swap
+from benchmarks.case import OURS, Case, Contest, fusion_alone, require_kernels
+from fusezoo.layers import swap
 
 LAYERS, WIDTH, HEADS, BATCH, LENGTH = 4, 256, 4, 8, 128
 # Kept small, or the step would mostly measure the output projection.
@@ -93,10 +92,9 @@ def _contest(name: str) -> Contest:
         swapped.train()
         stock.train()
 
-    # Where swapped blocks change the library for matrix products, fusion alone is timed too.
-    fusion_only = mock.patch.object(onednn, "IS_FASTER", False)(step)
-    context = {"without oneDNN": fusion_only} if onednn.IS_FASTER else {}
-    return Contest({OURS: step, "stock": _stepper(stock, loss_of)}, check, context=context)
+    return Contest(
+        {OURS: step, "stock": _stepper(stock, loss_of)}, check, context=fusion_alone(step)
+    )
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:

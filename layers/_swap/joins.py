@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from fusezoo import ops
-from fusezoo.layers._swap import onednn
+from fusezoo.layers import _onednn as onednn
 from fusezoo.layers._swap.leaves import Gelu, is_ordinary
 from fusezoo.layers.dropout import FusedDropout
 from fusezoo.layers.layer_norm import FusedLayerNorm
@@ -85,8 +85,7 @@ def _project(module: Any, input: Any) -> tuple[Tensor, Tensor | None]:
     if operands is None:
         return module(input), None
     weight, bias = operands
-    product = onednn.linear if onednn.suits(input, weight, None) else torch.nn.functional.linear
-    return product(input, weight, None), bias
+    return onednn.fastest_linear(input, weight), bias
 
 
 def call(module: Any, input: Any) -> Any:

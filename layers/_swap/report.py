@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fusezoo.layers._swap import onednn
+from fusezoo.layers import _onednn as onednn
 from fusezoo.layers._swap.check import Check
 from fusezoo.layers._swap.errors import SwapError
 from fusezoo.layers._swap.retype import Change, class_of

@@ -1,9 +1,9 @@
 """The GPT block on fusezoo's kernels: between two matrix products there is one pass at most."""
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from fusezoo.layers import FusedDropout, FusedLayerNorm, FusedRMSNorm
+from fusezoo.layers._onednn import fastest_linear
 from fusezoo.ops import bias_gelu, residual_norm
 from fusezoo.recipes.gpt.model import NORM_EPS, Block, GPTSettings
 
@@ -22,15 +22,16 @@ class FusedBlock(Block):
         return FusedDropout(p)
 
     def forward(self, normed: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
-        normed, stream = self._add(self.attend(normed), self.attention_out, stream, self.mlp_norm)
-        hidden = bias_gelu(F.linear(normed, self.mlp_in.weight), self.mlp_in.bias)
+        mixed = self.attend(fastest_linear(normed, self.qkv.weight, self.qkv.bias))
+        normed, stream = self._add(mixed, self.attention_out, stream, self.mlp_norm)
+        hidden = bias_gelu(fastest_linear(normed, self.mlp_in.weight), self.mlp_in.bias)
         return self._add(hidden, self.mlp_out, stream, self.output_norm)
 
     def _add(
         self, branch: Tensor, projection: nn.Linear, stream: Tensor, norm: nn.LayerNorm | nn.RMSNorm
     ) -> tuple[Tensor, Tensor]:
         return residual_norm(
-            F.linear(branch, projection.weight),
+            fastest_linear(branch, projection.weight),
             stream,
             projection.bias,
             norm.weight,

@@ -113,8 +113,7 @@ class Block(nn.Module):
     def make_dropout(p: float) -> nn.Dropout:
         return nn.Dropout(p)
 
-    def attend(self, normed: Tensor) -> Tensor:  # (B, T, C) -> (B, T, C)
-        qkv = self.qkv(normed)
+    def attend(self, qkv: Tensor) -> Tensor:  # (B, T, 3C) -> (B, T, C)
         if self.rotary is not None:
             qkv = self.rotary(qkv)
         # Unbinding before transposing lets backward write the packed gradient in one pass.
@@ -125,7 +124,7 @@ class Block(nn.Module):
         return mixed.transpose(1, 2).flatten(2)
 
     def forward(self, normed: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
-        stream = stream + self.dropout(self.attention_out(self.attend(normed)))
+        stream = stream + self.dropout(self.attention_out(self.attend(self.qkv(normed))))
         hidden = F.gelu(self.mlp_in(self.mlp_norm(stream)))
         stream = stream + self.dropout(self.mlp_out(hidden))
         return self.output_norm(stream), stream

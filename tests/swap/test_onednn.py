@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from fusezoo.layers._swap import onednn
+from fusezoo.layers import _onednn as onednn
 from tests.swap.models import assert_matches_float64, twins
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -93,3 +93,19 @@ def test_it_stands_aside(products, context):
     with context():
         swapped(**inputs)
     assert not products
+
+
+def test_the_fused_recipe_block_uses_it_and_gives_the_same_gradients(products):
+    pytest.importorskip("hydra")
+    from fusezoo.recipes.gpt.fused import FusedBlock
+    from fusezoo.recipes.gpt.model import GPT, GPTSettings, next_token_loss
+
+    settings = GPTSettings(1, 2, 16, 8, "layer", "rotary", "torch", True, False, 0.0, 0.0)
+    fused, exact = GPT(settings, 11, FusedBlock), GPT(settings, 11).double()
+    exact.load_state_dict(fused.state_dict())
+    windows = torch.randint(11, (3, 9))
+    for model in (fused, exact):
+        next_token_loss(model, windows).backward()
+    assert len(products) == 4 * 3  # four linear layers: forward, and two gradients
+    for found, truth in zip(fused.parameters(), exact.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, truth.grad.float())

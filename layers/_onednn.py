@@ -51,6 +51,11 @@ def suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
+def fastest_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = linear if suits(input, weight, bias) else torch.nn.functional.linear
+    return product(input, weight, bias)
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = input.reshape(-1, input.shape[-1])
     tracked = needs_grad(rows, weight, bias)
