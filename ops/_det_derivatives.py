@@ -23,7 +23,7 @@ class _Rule(torch.autograd.Function):
     @classmethod
     def of(cls, *tensors: Tensor) -> Any:
         if is_transformed() or needs_grad(*tensors):
-            return cls.apply(*tensors)
+            return cls.apply(*tensors)  # type: ignore[no-untyped-call]
         return cls.forward(*tensors)
 
     @classmethod

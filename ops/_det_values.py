@@ -82,11 +82,11 @@ def slogdet(input: Tensor) -> tuple[tuple[Tensor, Tensor], Sequence[Tensor]]:
 
 def gradient(input: Tensor, weight: Tensor, log: bool, factors: Sequence[Tensor] = ()) -> Tensor:
     """`weight` times the cofactor matrix, or with `log` times the transposed inverse."""
-    result: Tensor
-    if not factors and _has_kernel(input, weight):
-        result = _gradient_kernel(input, weight, log)
-    else:
-        result = _gradient_from_factors(input, weight, log, *(factors or _factor(input)))
+    result: Tensor = (
+        _gradient_kernel(input, weight, log)
+        if not factors and _has_kernel(input, weight)
+        else _gradient_from_factors(input, weight, log, *(factors or _factor(input)))
+    )
     return result
 
 

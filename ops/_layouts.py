@@ -16,7 +16,7 @@ def map_rows(function: Callable[[Tensor], Tensor], nested: Tensor) -> Tensor:
     return torch.nested.as_nested_tensor([function(part) for part in nested.unbind()])
 
 
-def _memory_order(tensor: Tensor) -> list[int]:
+def memory_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
 
 
@@ -24,10 +24,10 @@ def is_permuted(tensor: Tensor) -> bool:
     """Whether a tensor is dense in another order of dimensions: transposed, or channels last."""
     if torch.compiler.is_compiling() or tensor.is_contiguous():
         return False
-    return tensor.permute(_memory_order(tensor)).is_contiguous()
+    return tensor.permute(memory_order(tensor)).is_contiguous()
 
 
 def in_memory_order(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """Applies an elementwise function without a copy, and keeps the strides as torch's ops do."""
-    order = _memory_order(tensor)
+    order = memory_order(tensor)
     return function(tensor.permute(order)).movedim(list(range(len(order))), order)

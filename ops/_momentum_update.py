@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from fusezoo.ops._layouts import memory_order
 from fusezoo.ops._momentum_checks import check_slots
 from fusezoo.ops._momentum_kernels import Batch, try_update_
 from fusezoo.ops._momentum_shards import is_distributed, local, placed_like
@@ -72,15 +73,10 @@ def _plain(slot: Slot) -> Slot:
     return _map(torch.view_as_real, slot) if param.is_complex() else slot
 
 
-def _memory_order(tensor: Tensor) -> list[int]:
-    """The permutation that makes `tensor` contiguous, if any does."""
-    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
-
-
 def _is_ready(slot: Slot) -> bool:
     """Whether the tensors are on one device and fill their memory in the same order."""
     if not slot.param.is_contiguous():
-        order = _memory_order(slot.param)
+        order = memory_order(slot.param)
         slot = _map(lambda tensor: tensor.permute(order), slot)
     device = slot.param.device
     return all(t.is_contiguous() and t.device == device for t in (slot.grad, *slot.written()))
@@ -90,7 +86,7 @@ def _update_through_copies(slot: Slot, rule: Rule) -> None:
     """Update one tensor where its state is. Only what does not match that state is copied."""
     state = slot.written()[-1]
     if not state.is_contiguous():
-        order = _memory_order(state)
+        order = memory_order(state)
         slot = _map(lambda tensor: tensor.permute(order), slot)
     staged = _map(lambda tensor: tensor.to(state.device).contiguous(), slot)
     if isinstance(slot.lr, Tensor):

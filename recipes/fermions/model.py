@@ -55,8 +55,7 @@ class Block(nn.Module):
         # Written out, since torch's fused attention has no second derivative.
         weights = F.softmax(query @ key.mT * query.shape[-1] ** -0.5, dim=-1)
         x = x + self.attention_out((weights @ value).transpose(1, 2).flatten(2))
-        update: Tensor = self.mlp_out(torch.tanh(self.mlp_in(self.mlp_norm(x))))
-        return x + update
+        return torch.add(x, self.mlp_out(torch.tanh(self.mlp_in(self.mlp_norm(x)))))
 
 
 class Wavefunction(nn.Module):
