@@ -16,7 +16,8 @@ _transforms_active = torch._C._are_functorch_transforms_active
 
 def is_exporting() -> bool:
     """Whether a graph is being recorded that has to run without fusezoo."""
-    return torch.compiler.is_exporting() or is_tracing()
+    # In torch 2.11, the public is_exporting() is true under torch.compile too.
+    return torch.compiler._is_exporting_flag or is_tracing()
 
 
 def is_transformed() -> bool:
