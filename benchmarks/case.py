@@ -14,6 +14,7 @@ from fusezoo.layers import _onednn
 from fusezoo.ops import _native
 
 OURS = "fusezoo"
+FUSION_ALONE = "without oneDNN"
 ROWS = 2048
 WIDTHS = (128, 333, 768, 1024, 2047, 4096)
 QUICK_WIDTHS = (768,)
@@ -51,7 +52,7 @@ def require_kernels() -> Iterator[None]:
 def fusion_alone(step: Callable[[], object]) -> dict[str, Callable[[], object]]:
     """Where fused blocks also change the library for matrix products, the step without that."""
     without = mock.patch.object(_onednn, "IS_FASTER", False)(step)
-    return {"without oneDNN": without} if _onednn.IS_FASTER else {}
+    return {FUSION_ALONE: without} if _onednn.IS_FASTER else {}
 
 
 def forward_backward(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.case import OURS, Case
+from benchmarks.case import FUSION_ALONE, OURS, Case
 from benchmarks.timing import Timing, interleaved
 
 LIMIT = "limit"
@@ -35,6 +35,7 @@ class Summary:
     worst: float
     floor: float
     limit: float | None
+    fusion_alone: float | None
 
     @property
     def met(self) -> bool:
@@ -65,13 +66,15 @@ def summarize(results: Iterable[Result]) -> list[Summary]:
     groups: dict[str, list[Result]] = {}
     for result in results:
         groups.setdefault(result.group, []).append(result)
-    summaries = []
-    for group, members in groups.items():
-        ratios = [member.ratio() for member in members]
-        limits = [member.ratio(LIMIT) for member in members if LIMIT in member.timings]
-        limit = statistics.geometric_mean(limits) if limits else None
-        mean = statistics.geometric_mean(ratios)
-        summaries.append(
-            Summary(group, members[0].target, mean, min(ratios), members[0].floor, limit)
-        )
-    return summaries
+    return [_summary(members) for members in groups.values()]
+
+
+def _summary(members: list[Result]) -> Summary:
+    def mean_of(name: str) -> float | None:
+        timed = [member.ratio(name) for member in members if name in member.timings]
+        return statistics.geometric_mean(timed) if timed else None
+
+    first, ratios = members[0], [member.ratio() for member in members]
+    mean = statistics.geometric_mean(ratios)
+    others = mean_of(LIMIT), mean_of(FUSION_ALONE)
+    return Summary(first.group, first.target, mean, min(ratios), first.floor, *others)

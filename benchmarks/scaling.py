@@ -1,5 +1,6 @@
 """How time and memory grow at ten times the size, and what a second thread gains."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -49,6 +50,7 @@ def _momentum(elements: int) -> Run:
 
 def _allocated_bytes(run: Run) -> int:
     """Kernels take their scratch from torch too, so the profiler sees all of it."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()
     return sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events())
