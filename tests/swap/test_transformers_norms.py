@@ -72,6 +72,8 @@ def test_every_norm_is_swapped_correctly_or_skipped():
     swapped_names, skipped_names = set(), set()
     for stock in library_norms():
         name = type(stock).__name__
+        for parameter in stock.parameters():
+            nn.init.ones_(parameter)  # some classes leave theirs uninitialised, perhaps NaN
         module = copy.deepcopy(randomize_vectors(stock))
         if "" not in swap(module).swapped:
             assert type(module) is type(stock)
