@@ -6,18 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.jit._trace import is_tracing
 
 from fusezoo.ops import _native
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _transforms_active = torch._C._are_functorch_transforms_active
+# There the public is_exporting() is true under torch.compile too. Later releases drop the flag.
+_READS_EXPORT_FLAG = torch.__version__ < "2.13"
 
 
 def is_exporting() -> bool:
     """Whether a graph is being recorded that has to run without fusezoo."""
-    # In torch 2.11, the public is_exporting() is true under torch.compile too.
-    return torch.compiler._is_exporting_flag or is_tracing()
+    compiler = torch.compiler
+    exporting = compiler._is_exporting_flag if _READS_EXPORT_FLAG else compiler.is_exporting()
+    return exporting or torch.jit.is_tracing()
 
 
 def is_transformed() -> bool:
