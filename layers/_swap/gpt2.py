@@ -7,6 +7,7 @@ import ast
 import inspect
 import textwrap
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fusezoo.layers._swap.sublayers import RESIDUAL_NORM, require_joinable
 
 # Checkpointing is applied again to every subclass. The other renames `past_key_values`.
 _KNOWN_DECORATORS = {"forward_with_checkpointing", "wrapped_func"}
+_CACHE_NAMES = ("cache", "past_key_values")  # the newer name first
 _KNOWN_NAMES = {
     *("ln_1", "attn", "ln_2", "mlp"),
     *("hasattr", "ValueError", "ln_cross_attn", "crossattention"),
@@ -30,26 +32,29 @@ def _identity(input: Tensor) -> Tensor:
     return input
 
 
+def _parameters(cache_name: str) -> tuple[str, ...]:
+    encoder = "encoder_hidden_states", "encoder_attention_mask"
+    return "hidden_states", cache_name, "attention_mask", *encoder, "use_cache"
+
+
 @dataclass(frozen=True)
 class GPT2Block:
     attention_class: type[nn.Module]
+    cache_name: str
 
-    def __call__(
-        self,
-        block: Any,
-        hidden_states: Any = None,
-        cache: Any = None,
-        attention_mask: Any = None,
-        encoder_hidden_states: Any = None,
-        encoder_attention_mask: Any = None,
-        use_cache: Any = False,
-        **kwargs: Any,
-    ) -> Any:
+    def __call__(self, block: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # which cannot trace the copy below
+            return NotImplemented
+        positional = dict(zip(_parameters(self.cache_name), args, strict=False))
+        defaults = {self.cache_name: None, "attention_mask": None, "use_cache": False}
+        options = defaults | positional | kwargs
+        hidden_states = options.pop("hidden_states", None)
+        options.pop("encoder_attention_mask", None)
         attention = block.attn
         if (
-            torch.compiler.is_compiling()  # which cannot trace the copy below
-            or encoder_hidden_states is not None
-            or "past_key_values" in kwargs
+            len(positional.keys() | kwargs.keys()) != len(args) + len(kwargs)  # a TypeError
+            or options.pop("encoder_hidden_states", None) is not None
+            or all(name in options for name in _CACHE_NAMES)
             or type(attention) is not self.attention_class
             or not (joins.is_unobserved(attention) and joins.takes_kernels(hidden_states))
         ):
@@ -59,17 +64,16 @@ class GPT2Block:
         vars(headless).update(vars(attention), c_proj=_identity, resid_dropout=_identity)
         normed = block.ln_1(hidden_states)
         with attention_through(getattr(attention, "attn_dropout", None), hidden_states):
-            context, _ = headless.forward(
-                normed, cache=cache, attention_mask=attention_mask, use_cache=use_cache, **kwargs
-            )
+            context, _ = headless.forward(normed, **options)
         normed, total = joins.add_norm(
             context, attention.resid_dropout, hidden_states, block.ln_2, linear=attention.c_proj
         )
         return total + block.mlp(normed)
 
 
-def _expected(self: Any, hidden: Symbol, cache: Symbol, mask: Symbol, *rest: Any) -> Any:
-    attended, _ = self.attn(self.ln_1(hidden), cache=cache, attention_mask=mask, use_cache=rest[-1])
+def _expected(cache_name: str, self: Any, hidden: Symbol, *rest: Any) -> Any:
+    options = {cache_name: rest[0], "attention_mask": rest[1], "use_cache": rest[-1]}
+    attended, _ = self.attn(self.ln_1(hidden), **options)
     total = attended + hidden
     return total + self.mlp(self.ln_2(total))
 
@@ -82,20 +86,19 @@ def match_gpt2_block(block: Any) -> Match | None:
         if forward.__code__.co_name not in _KNOWN_DECORATORS:
             raise unknown_version(f"its forward is wrapped in {forward.__code__.co_name}")
         forward = forward.__wrapped__
-    if _arguments(forward)[1:] != _arguments(GPT2Block.__call__)[2:]:
-        raise unknown_version(f"its forward takes {', '.join(_arguments(forward)[1:])}")
+    taken = tuple(inspect.signature(forward).parameters)[1:]
+    cache_name = next((n for n in _CACHE_NAMES if taken == (*_parameters(n), "kwargs")), None)
+    if cache_name is None:
+        raise unknown_version(f"its forward takes {', '.join(taken)}")
     if others := sorted(set(forward.__code__.co_names) - _KNOWN_NAMES):
         raise unknown_version(f"its forward also uses {', '.join(others)}")
     inputs = Symbol("input"), Symbol("cache"), Symbol("mask"), None, None, Symbol("use_cache")
-    if trace(block, forward, *inputs) != trace(block, _expected, *inputs):
+    if trace(block, forward, *inputs) != trace(block, partial(_expected, cache_name), *inputs):
         raise unknown_version("it calls its child modules in another way")
     _require_projection_last(type(block.attn))
     require_joinable(block.attn.resid_dropout, block.ln_2)
-    return Match(GPT2Block(type(block.attn)), RESIDUAL_NORM, ("attn.resid_dropout", "ln_2"))
-
-
-def _arguments(function: Any) -> list[str]:
-    return list(inspect.signature(function).parameters)
+    fusion = GPT2Block(type(block.attn), cache_name)
+    return Match(fusion, RESIDUAL_NORM, ("attn.resid_dropout", "ln_2"))
 
 
 def _require_projection_last(attention: type[nn.Module]) -> None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from transformers import DynamicCache
 from transformers.models.bert.modeling_bert import BertOutput
 from transformers.models.gpt2 import modeling_gpt2
 
@@ -236,6 +237,49 @@ def gated_attention(self, hidden_states, **kwargs):
 def test_another_version_of_a_gpt2_block_is_left_alone(monkeypatch, cls, forward, reason):
     monkeypatch.setattr(cls, "forward", forward)
     assert reason in swap(build("gpt2")[0]).skipped["transformer.h.0"]
+
+
+def block_with_the_older_cache_name(
+    self,
+    hidden_states,
+    past_key_values=None,
+    attention_mask=None,
+    encoder_hidden_states=None,
+    encoder_attention_mask=None,
+    use_cache=False,
+    **kwargs,
+):
+    attended, _ = self.attn(
+        self.ln_1(hidden_states),
+        past_key_values=past_key_values,
+        attention_mask=attention_mask,
+        use_cache=use_cache,
+        **kwargs,
+    )
+    total = hidden_states + attended
+    return total + self.mlp(self.ln_2(total))
+
+
+@pytest.mark.filterwarnings("ignore:.*past_key_values")
+@pytest.mark.parametrize("older", [False, True])
+def test_a_gpt2_block_hands_on_its_cache_under_either_name(monkeypatch, older):
+    if older:
+        monkeypatch.setattr(modeling_gpt2.GPT2Block, "forward", block_with_the_older_cache_name)
+    stock, swapped, inputs = twins("gpt2")
+    tokens = inputs["input_ids"]
+    cache = DynamicCache()
+    with kernels_run() as kernels:
+        swapped(tokens[:, :-1], cache, use_cache=True)
+        last = swapped(tokens[:, -1:], cache, use_cache=True).logits
+    assert kernels["residual_norm"] == 4
+    expected = stock.double()(tokens).logits[:, -1:]
+    torch.testing.assert_close(last.double(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_gpt2_block_refuses_an_argument_given_twice():
+    block, hidden = twins("gpt2")[1].transformer.h[0], torch.randn(2, 3, 32)
+    with pytest.raises(TypeError, match="multiple values"):
+        block(hidden, hidden_states=hidden)
 
 
 def test_another_version_of_the_torch_layer_is_left_alone(monkeypatch):
