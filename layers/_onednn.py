@@ -24,6 +24,9 @@ def _is_faster_here() -> bool:
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
+        # Private, so a later torch may lack them.
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and hasattr(torch._C, "_len_torch_dispatch_stack")
     )
 
 

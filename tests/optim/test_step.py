@@ -12,7 +12,7 @@ from torch.optim.optimizer import (
 )
 
 from fusezoo.ops import _native
-from fusezoo.optim import MergedMomentum
+from fusezoo.optim import MergedMomentum, _hooks
 from tests.optim.oracle import give_grads, lazy_device, parameter
 
 SHAPES = [(3, 11), (0,), (), (70,)]
@@ -97,6 +97,16 @@ def test_closure_and_each_kind_of_hook(register, seen):
     with torch.no_grad(), register(optimizer, lambda *_: events.append(param.item())):
         assert optimizer.step(closure) == 9
     assert events == [seen]
+
+
+def test_a_step_and_its_hooks_survive_the_loss_of_private_torch_names(monkeypatch):
+    monkeypatch.setattr(_hooks, "_optimizers", object())
+    param = parameter(3.0, grad=4)
+    MergedMomentum([param], lr=0.25).step()
+    events = []
+    with register_optimizer_step_post_hook(lambda *_: events.append(param.item())):
+        MergedMomentum([param], lr=0.25).step()
+    assert events == [1]
 
 
 def test_the_profiler_sees_the_step():

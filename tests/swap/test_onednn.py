@@ -35,6 +35,15 @@ def test_blocks_match_float64(products, name, linears):
     assert len(products) == 3 * linears
 
 
+def test_a_torch_without_the_private_op_keeps_its_own_products(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD"}, raising=False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    assert onednn._is_faster_here()
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    assert not onednn._is_faster_here()
+
+
 def laid_out(shape, layout):
     if layout == "transposed":
         return torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
