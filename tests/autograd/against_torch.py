@@ -13,6 +13,9 @@ def assert_matches_torch(ours, theirs, arrays, tolerance=1e-10):
     out_grad = np.random.default_rng(0).normal(size=their_output.shape)
     our_output.backward(out_grad)
     their_output.backward(torch.tensor(out_grad))
+    for tensor in their_inputs:
+        if tensor.numel() == 0:  # torch 2.11's det leaves None here
+            tensor.grad = torch.zeros_like(tensor)
 
     pairs = [(our_output, their_output.detach())]
     pairs += [(a.grad, b.grad) for a, b in zip(our_inputs, their_inputs, strict=True)]
