@@ -83,8 +83,8 @@ def _report() -> bool:
                 path, error = _examine(function, device)
                 passed = error < 1e-5 and path == _native.backend(device)
                 verdict = f"{'ok' if passed else 'FAILED'}, error {error:.0e}"
-            except RuntimeError as failure:
-                path, passed, verdict = "?", False, f"FAILED: {failure}"
+            except Exception as failure:  # of any kind, under a torch that we have not met
+                path, passed, verdict = "?", False, f"FAILED: {type(failure).__name__}: {failure}"
             print(f"{name:<18}{device:<8}{path:<11}{verdict}")
             healthy &= passed
     return healthy

@@ -51,6 +51,15 @@ def test_doctor_names_the_path_of_each_op(forced):
     assert {(row[2], row[3]) for row in rows} == {(forced or _native.cpu_backends()[-1], "ok,")}
 
 
+def test_doctor_reports_an_op_that_raises_and_goes_on():
+    broken = "import fusezoo.ops as o, fusezoo.recipes.doctor as d; del o.layer_norm; d.main()"
+    done = python(["-c", broken])
+    assert done.returncode == 1
+    assert done.stdout.count("FAILED: AttributeError") == done.stdout.count("layer_norm  ") > 0
+    assert "ok, error" in done.stdout
+    assert "Traceback" not in done.stderr
+
+
 def test_an_unknown_backend_is_an_error():
     done = python(DOCTOR, FUSEZOO_BACKEND="sse9")
     assert done.returncode == 1
