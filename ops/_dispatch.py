@@ -19,7 +19,7 @@ def is_exporting() -> bool:
     """Whether a graph is being recorded that has to run without fusezoo."""
     compiler = torch.compiler
     exporting = compiler._is_exporting_flag if _READS_EXPORT_FLAG else compiler.is_exporting()
-    return exporting or torch.jit.is_tracing()
+    return exporting or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def is_transformed() -> bool:

@@ -47,7 +47,7 @@ class GPT2Block:
             return NotImplemented
         positional = dict(zip(_parameters(self.cache_name), args, strict=False))
         defaults = {self.cache_name: None, "attention_mask": None, "use_cache": False}
-        options = defaults | positional | kwargs
+        options: dict[str, Any] = defaults | positional | kwargs
         hidden_states = options.pop("hidden_states", None)
         options.pop("encoder_attention_mask", None)
         attention = block.attn
