@@ -11,7 +11,7 @@ from fusezoo.ops import _native
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _transforms_active = torch._C._are_functorch_transforms_active
-# There the public is_exporting() is true under torch.compile too. Later releases drop the flag.
+# Old releases answer is_exporting() with True under torch.compile too. New ones have no such flag.
 _READS_EXPORT_FLAG = torch.__version__ < "2.13"
 
 
