@@ -49,11 +49,12 @@ class GPT2Block:
         defaults = {self.cache_name: None, "attention_mask": None, "use_cache": False}
         options: dict[str, Any] = defaults | positional | kwargs
         hidden_states = options.pop("hidden_states", None)
+        encoder_states = options.pop("encoder_hidden_states", None)
         options.pop("encoder_attention_mask", None)
         attention = block.attn
         if (
             len(positional.keys() | kwargs.keys()) != len(args) + len(kwargs)  # a TypeError
-            or options.pop("encoder_hidden_states", None) is not None
+            or encoder_states is not None
             or all(name in options for name in _CACHE_NAMES)
             or type(attention) is not self.attention_class
             or not (joins.is_unobserved(attention) and joins.takes_kernels(hidden_states))
@@ -71,8 +72,10 @@ class GPT2Block:
         return total + block.mlp(normed)
 
 
-def _expected(cache_name: str, self: Any, hidden: Symbol, *rest: Any) -> Any:
-    options = {cache_name: rest[0], "attention_mask": rest[1], "use_cache": rest[-1]}
+def _expected(
+    cache_name: str, self: Any, hidden: Symbol, cache: Symbol, mask: Symbol, *rest: Any
+) -> Any:
+    options = {cache_name: cache, "attention_mask": mask, "use_cache": rest[-1]}
     attended, _ = self.attn(self.ln_1(hidden), **options)
     total = attended + hidden
     return total + self.mlp(self.ln_2(total))
