@@ -14,7 +14,7 @@ from benchmarks import report, step
 from benchmarks.measure import measure, summarize
 from benchmarks.scaling import measure_scaling
 from benchmarks.timing import keep_freed_memory
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 
 _FOLDER = Path(__file__).parent
 # Any module here that has cases is a suite.
@@ -52,7 +52,7 @@ def main() -> None:
     kept = not arguments.fresh_pages and keep_freed_memory()
     allocator = "freed memory kept" if kept else "default allocator"
     setting = (
-        f"{_processor()}, {_native.backend()}, {arguments.threads} threads, "
+        f"{_processor()}, {native.backend()}, {arguments.threads} threads, "
         f"torch {torch.__version__}, {allocator}"
     )
     print(f"{setting}\nMedians, with half the interquartile range.\n")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusezoo.layers import _onednn
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 
 OURS = "fusezoo"
 FUSION_ALONE = "without oneDNN"
@@ -43,9 +43,9 @@ class Case:
 
 @contextmanager
 def require_kernels() -> Iterator[None]:
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     yield
-    if not _native.kernel_calls() - before:
+    if not native.kernel_calls() - before:
         raise AssertionError("no kernel ran: `fusezoo-doctor` says why")
 
 
@@ -84,7 +84,7 @@ def op_contest(
         with require_kernels():
             found = forward_backward(ours, inputs, grads)
         torch.manual_seed(0)
-        with _native.forced_backend("reference"):
+        with native.forced_backend("reference"):
             wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
             expected = forward_backward(ours, wide, [grad.double() for grad in grads])
         for value, truth in zip(found, expected, strict=True):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.case import OURS, Case, Contest
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from fusezoo.optim import MergedMomentum
 
 Shapes = Sequence[tuple[int, ...]]
@@ -65,9 +65,9 @@ def contest(shapes: Shapes, dtype: torch.dtype, clip: bool, device: torch.device
     context = {"with masters": ours(_copies(weights, grads)).step} if dtype.itemsize == 2 else {}
 
     def check() -> None:
-        before = _native.kernel_calls()
+        before = native.kernel_calls()
         optimizer.step()
-        if not _native.kernel_calls() - before:
+        if not native.kernel_calls() - before:
             raise AssertionError("no kernel ran: `fusezoo-doctor` says why")
         exact = _copies([t.double() for t in weights], [t.double() for t in grads])
         _stock_step(exact, clip)()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusezoo.ops._dispatch import apply, needs_grad, use_backward_kernel, use_kernel
+from fusezoo.ops._core.paths import apply, needs_grad, use_backward_kernel, use_kernel
 
 # oneDNN generates code for each new shape. From these sizes up, even that first call breaks even.
 _MIN_MULTIPLY_ADDS = 2**25

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fusezoo.layers._parameters import column_parameter, fill
 from fusezoo.ops import bias_gelu
-from fusezoo.ops._checks import check_choice, check_size
+from fusezoo.ops._core.checks import check_choice, check_size
 
 
 class BiasGELU(nn.Module):

@@ -6,7 +6,7 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
-from fusezoo.ops._checks import check_choice, check_size
+from fusezoo.ops._core.checks import check_choice, check_size
 from fusezoo.ops.det import SingularGrad, SlogDetResult, det, round_like, slogdet
 from fusezoo.ops.reference._precision import widened
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fusezoo.layers._parameters import column_parameter, fill
 from fusezoo.ops import residual_bias
-from fusezoo.ops._checks import check_number, check_size
+from fusezoo.ops._core.checks import check_number, check_size
 
 
 class ResidualBias(nn.Module):

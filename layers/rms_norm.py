@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fusezoo.ops import rms_norm
-from fusezoo.ops._checks import check_number
+from fusezoo.ops._core.checks import check_number
 
 
 class FusedRMSNorm(nn.RMSNorm):

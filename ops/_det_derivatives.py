@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusezoo.ops import _det_values as values
-from fusezoo.ops._dispatch import is_transformed, needs_grad
+from fusezoo.ops._core.paths import needs_grad
+from fusezoo.ops._core.private import is_transformed
 
 
 class _Rule(torch.autograd.Function):

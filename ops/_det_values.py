@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusezoo.ops._dispatch import use_kernel
-from fusezoo.ops._native import define
+from fusezoo.ops._core.native import define
+from fusezoo.ops._core.paths import use_kernel
 from fusezoo.ops.reference import det as reference
 
 _KERNEL_DTYPES = (torch.float32, torch.float64)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fusezoo.ops._dispatch import is_exporting, is_plain
-from fusezoo.ops._native import define
+from fusezoo.ops._core.native import define
+from fusezoo.ops._core.paths import is_plain
+from fusezoo.ops._core.private import is_exporting
 from fusezoo.ops.reference import dropout as reference
 from fusezoo.ops.reference._precision import compute_dtype
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fusezoo.ops._checks import FLOAT_DTYPES, check_number
+from fusezoo.ops._core.checks import FLOAT_DTYPES, check_number
 from fusezoo.ops.reference.merged_momentum import Slot
 
 # A schedule that ends at zero can miss it by a rounding error.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusezoo.ops._dispatch import use_kernel
+from fusezoo.ops._core.paths import use_kernel
 from fusezoo.ops.reference.merged_momentum import Rule, Slot
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusezoo.ops._layouts import memory_order
+from fusezoo.ops._core.layouts import memory_order
 from fusezoo.ops._momentum_checks import check_slots
 from fusezoo.ops._momentum_kernels import Batch, try_update_
 from fusezoo.ops._momentum_shards import is_distributed, local, placed_like

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusezoo.ops._checks import check_companion, check_float_tensor
-from fusezoo.ops._dispatch import (
+from fusezoo.ops._core.checks import check_companion, check_float_tensor
+from fusezoo.ops._core.layouts import map_rows
+from fusezoo.ops._core.paths import (
     apply,
     needs_grad,
     reference_gradients,
     use_backward_kernel,
     use_kernel,
 )
-from fusezoo.ops._layouts import map_rows
 from fusezoo.ops._norm_graph import differentiable_gradients, is_ordinary
 from fusezoo.ops._norm_kernels import norm_backward, norm_forward
 from fusezoo.ops.reference import norm as reference

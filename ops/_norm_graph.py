@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusezoo.ops._dispatch import apply, use_backward_kernel, use_kernel
+from fusezoo.ops._core.paths import apply, use_backward_kernel, use_kernel
 from fusezoo.ops._norm_kernels import norm_backward, norm_forward
 from fusezoo.ops.reference._precision import widened
 

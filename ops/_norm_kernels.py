@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fusezoo.ops._core.native import define
 from fusezoo.ops._fakes import dense_like, statistics_like
-from fusezoo.ops._native import define
 
 _SETTINGS = "int dims, float weight_offset, float eps, bool rms"
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusezoo.ops._checks import (
+from fusezoo.ops._core.checks import (
     check_column_parameter,
     check_companion,
     check_float_tensor,

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusezoo.ops._checks import check_choice, check_column_parameter, check_float_tensor
-from fusezoo.ops._dispatch import (
+from fusezoo.ops._core.checks import check_choice, check_column_parameter, check_float_tensor
+from fusezoo.ops._core.layouts import in_memory_order, is_permuted, map_rows
+from fusezoo.ops._core.native import define
+from fusezoo.ops._core.paths import (
     apply,
     needs_grad,
     reference_gradients,
@@ -14,8 +16,6 @@ from fusezoo.ops._dispatch import (
     use_kernel,
 )
 from fusezoo.ops._fakes import dense_like
-from fusezoo.ops._layouts import in_memory_order, is_permuted, map_rows
-from fusezoo.ops._native import define
 from fusezoo.ops.reference import bias_gelu as reference
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fusezoo.ops import _det_derivatives as derivatives
 from fusezoo.ops import _det_values as values
-from fusezoo.ops._checks import check_choice
-from fusezoo.ops._dispatch import apply, is_exporting, is_transformed, needs_grad
+from fusezoo.ops._core.checks import check_choice
+from fusezoo.ops._core.paths import apply, needs_grad
+from fusezoo.ops._core.private import is_exporting, is_transformed
 
 __all__ = ["det", "slogdet"]
 

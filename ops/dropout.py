@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusezoo.ops._checks import check_float_tensor, check_number
-from fusezoo.ops._dispatch import apply, needs_grad, use_backward_kernel, use_kernel
+from fusezoo.ops._core.checks import check_float_tensor, check_number
+from fusezoo.ops._core.layouts import in_memory_order, is_permuted, map_rows
+from fusezoo.ops._core.native import define
+from fusezoo.ops._core.paths import apply, needs_grad, use_backward_kernel, use_kernel
 from fusezoo.ops._fakes import dense_like
-from fusezoo.ops._layouts import in_memory_order, is_permuted, map_rows
 from fusezoo.ops._masks import draw_mask, reference_factors
-from fusezoo.ops._native import define
 from fusezoo.ops.reference.dropout import keep_factors
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusezoo.ops._checks import check_number
+from fusezoo.ops._core.checks import check_number
 from fusezoo.ops._norm import norm
 
 

@@ -7,11 +7,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from fusezoo.ops._dispatch import is_exporting
+from fusezoo.ops._core.native import define
+from fusezoo.ops._core.paths import is_exporting
 from fusezoo.ops._momentum_checks import finite, non_negative
 from fusezoo.ops._momentum_kernels import Batch
 from fusezoo.ops._momentum_update import update_
-from fusezoo.ops._native import define
 from fusezoo.ops.reference.merged_momentum import Rule
 
 _Item = TypeVar("_Item")

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusezoo.ops._checks import check_companion
-from fusezoo.ops._dispatch import apply, needs_grad, use_backward_kernel, use_kernel
+from fusezoo.ops._core.checks import check_companion
+from fusezoo.ops._core.native import define
+from fusezoo.ops._core.paths import apply, needs_grad, use_backward_kernel, use_kernel
 from fusezoo.ops._fakes import dense_like
-from fusezoo.ops._native import define
 from fusezoo.ops._residual import check_terms, checked_alpha, kernel_terms
 from fusezoo.ops.reference import residual_bias as reference
 from fusezoo.ops.reference._precision import widened

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusezoo.ops._checks import check_choice, check_column_parameter, check_number
-from fusezoo.ops._dispatch import (
+from fusezoo.ops._core.checks import check_choice, check_column_parameter, check_number
+from fusezoo.ops._core.native import define
+from fusezoo.ops._core.paths import (
     apply,
     needs_grad,
     reference_gradients,
@@ -15,7 +16,6 @@ from fusezoo.ops._dispatch import (
 )
 from fusezoo.ops._fakes import dense_like, statistics_like
 from fusezoo.ops._masks import draw_mask, reference_factors
-from fusezoo.ops._native import define
 from fusezoo.ops._norm import autocast_widens
 from fusezoo.ops._residual import check_terms, checked_alpha, kernel_terms
 from fusezoo.ops.reference import residual_norm as reference

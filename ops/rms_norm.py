@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusezoo.ops._checks import check_number
+from fusezoo.ops._core.checks import check_number
 from fusezoo.ops._norm import norm
 
 

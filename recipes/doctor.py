@@ -39,7 +39,7 @@ def _examine(function: Callable[["Tensor", "Tensor"], "Tensor"], device: str) ->
     """The path that ran, and the relative error of values and gradients against float64."""
     import torch
 
-    from fusezoo.ops import _native
+    from fusezoo.ops._core import native
 
     def run(dtype: torch.dtype) -> list[torch.Tensor]:
         torch.manual_seed(0)
@@ -47,10 +47,10 @@ def _examine(function: Callable[["Tensor", "Tensor"], "Tensor"], device: str) ->
         output = function(*(tensor.requires_grad_() for tensor in inputs))
         return [output, *torch.autograd.grad(output, inputs, torch.rand(output.shape).to(output))]
 
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     found = run(torch.float32)
-    path = "+".join(sorted({ran for _, ran in _native.kernel_calls() - before})) or "reference"
-    with _native.forced_backend("reference"):
+    path = "+".join(sorted({ran for _, ran in native.kernel_calls() - before})) or "reference"
+    with native.forced_backend("reference"):
         expected = run(torch.float64)
     errors = [(a - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)]
     return path, torch.stack(errors).max().item()
@@ -59,29 +59,29 @@ def _examine(function: Callable[["Tensor", "Tensor"], "Tensor"], device: str) ->
 def _report() -> bool:
     import torch
 
-    from fusezoo.ops import _native
+    from fusezoo.ops._core import native
 
     print(f"fusezoo {fusezoo.__version__}, torch {torch.__version__}, ", end="")
     print(f"Python {platform.python_version()}, {platform.machine()}")
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     for name in ("cpu", "cuda"):
-        if name in _native.libraries:
-            state = f"loaded from {_native.libraries[name]._name}"
-        elif name in _native.failures:
-            state = f"not loaded: {_native.failures[name]}. {_native.CURES[name]}"
+        if name in native.libraries:
+            state = f"loaded from {native.libraries[name]._name}"
+        elif name in native.failures:
+            state = f"not loaded: {native.failures[name]}. {native.CURES[name]}"
         else:
             state = "not needed, as this torch has no CUDA"
         print(f"{name.upper()} library: {state}")
-    print(f"CPU paths here: {', '.join(_native.cpu_backends())}")
+    print(f"CPU paths here: {', '.join(native.cpu_backends())}")
     print(f"GPU: {torch.cuda.get_device_name() if 'cuda' in devices else 'none'}\n")
 
-    healthy = not any(device in _native.failures for device in devices)
+    healthy = not any(device in native.failures for device in devices)
     print(f"{'op':<18}{'device':<8}{'path':<11}self-test (float32 against float64)")
     for device in devices:
         for name, function in _self_tests().items():
             try:
                 path, error = _examine(function, device)
-                passed = error < 1e-5 and path == _native.backend(device)
+                passed = error < 1e-5 and path == native.backend(device)
                 verdict = f"{'ok' if passed else 'FAILED'}, error {error:.0e}"
             except Exception as failure:  # of any kind, under a torch that we have not met
                 path, passed, verdict = "?", False, f"FAILED: {type(failure).__name__}: {failure}"

@@ -8,19 +8,19 @@ from pathlib import Path
 
 import torch
 
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 
 
 def kernel_calls() -> Counter[str]:
     """Calls by kernel name since the process started."""
     calls: Counter[str] = Counter()
-    for (name, _), count in _native.kernel_calls().items():
+    for (name, _), count in native.kernel_calls().items():
         calls[name] += count
     return calls
 
 
 def backend(device: torch.device) -> str:
-    return _native.backend(device)
+    return native.backend(device)
 
 
 def reset_peak_memory(device: torch.device) -> None:

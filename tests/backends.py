@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 
 FLOAT_DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -13,7 +13,7 @@ FLOAT_DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 def backend_names(emulated):
     if emulated:
         return ["reference", "emulator"]
-    return [*_native.cpu_backends(), *(["cuda"] if torch.cuda.is_available() else [])]
+    return [*native.cpu_backends(), *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,14 @@ class Backend:
         return torch.device("cuda" if self.name == "cuda" else "cpu")
 
     def in_force(self):
-        on_cpu = self.name in _native.cpu_backends()
-        return _native.forced_backend(self.name) if on_cpu else nullcontext()
+        on_cpu = self.name in native.cpu_backends()
+        return native.forced_backend(self.name) if on_cpu else nullcontext()
 
     @contextmanager
     def runs(self, *kernels):
         """Asserts that exactly these kernels run inside, on this backend; none on the reference."""
-        before = _native.kernel_calls()
+        before = native.kernel_calls()
         yield
         expected = set() if self.name == "reference" else {(name, self.name) for name in kernels}
-        ran = set(_native.kernel_calls() - before)
+        ran = set(native.kernel_calls() - before)
         assert ran == expected, f"expected {sorted(expected)}, but {sorted(ran)} ran"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from tests.backends import Backend, backend_names
 
 if importlib.util.find_spec("hypothesis"):
@@ -30,7 +30,7 @@ def pytest_configure(config):
     if config.getoption("--emulator"):
         from tests import emulator
 
-        _native.load("emulator", emulator.load())
+        native.load("emulator", emulator.load())
         config.pluginmanager.import_plugin("tests.emulator.plugin")
 
 

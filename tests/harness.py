@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fusezoo import autograd, ops
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from tests.autograd import definitions
 
 SEED = 7
@@ -81,7 +81,7 @@ def _keep_mask(op, like):
     # Dropout on its own lays its mask out in memory order.
     ones = torch.ones_like(like) if op.name == "dropout" else like.new_ones(like.shape)
     torch.manual_seed(SEED)
-    with _native.forced_backend("reference"):
+    with native.forced_backend("reference"):
         return _array(ops.dropout(ones.detach(), op.p)) != 0
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import fusezoo
 from csrc import build
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 
 DOCTOR = ["-m", "fusezoo.recipes.doctor"]
 TWO_CALLS = [
@@ -39,7 +39,7 @@ def without_library(tmp_path):
 
 
 def test_the_cpu_library_is_built_and_loaded():
-    assert "cpu" in _native.libraries, _native.failures
+    assert "cpu" in native.libraries, native.failures
 
 
 @pytest.mark.parametrize("forced", ["", "baseline", "reference"])
@@ -48,7 +48,7 @@ def test_doctor_names_the_path_of_each_op(forced):
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split() for line in done.stdout.splitlines() if " cpu " in line]
     assert {row[0] for row in rows} == set(fusezoo.ops.__all__)
-    assert {(row[2], row[3]) for row in rows} == {(forced or _native.cpu_backends()[-1], "ok,")}
+    assert {(row[2], row[3]) for row in rows} == {(forced or native.cpu_backends()[-1], "ok,")}
 
 
 def test_doctor_reports_an_op_that_raises_and_goes_on():
@@ -91,12 +91,12 @@ def test_doctor_fails_without_kernels(without_library):
 
 
 def test_missing_cuda_kernels_are_reported_once(monkeypatch):
-    monkeypatch.setitem(_native.failures, "cuda", "it was not built")
-    monkeypatch.setattr(_native, "_warned", set())
+    monkeypatch.setitem(native.failures, "cuda", "it was not built")
+    monkeypatch.setattr(native, "_warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        _native.warn_if_missing("cuda")
-        _native.warn_if_missing("cuda")
+        native.warn_if_missing("cuda")
+        native.warn_if_missing("cuda")
     assert ["FUSEZOO_CUDA=1" in str(warning.message) for warning in caught] == [True]
 
 

@@ -16,7 +16,7 @@ from fusezoo.layers._swap.example import Example
 from fusezoo.layers._swap.joins import Transparent
 from fusezoo.layers._swap.retype import Change
 from fusezoo.layers._swap.state import devices_of
-from fusezoo.ops._native import kernel_calls
+from fusezoo.ops._core.native import kernel_calls
 
 # A relative error this small passes outright. A larger one passes only if rounding noise, put into
 # the stock model where the swaps are, moves that tensor about as far.

@@ -16,7 +16,7 @@ from fusezoo.layers import _onednn as onednn
 from fusezoo.layers._swap.leaves import Gelu, is_ordinary
 from fusezoo.layers.dropout import FusedDropout
 from fusezoo.layers.layer_norm import FusedLayerNorm
-from fusezoo.ops._dispatch import use_kernel
+from fusezoo.ops._core.paths import use_kernel
 
 _LINEAR = ("torch.nn.modules.linear", "Linear")
 _TRANSPOSED_LINEAR = ("transformers.pytorch_utils", "Conv1D")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fusezoo import ops
-from fusezoo.ops._dispatch import use_kernel
-from fusezoo.ops._layouts import in_memory_order
+from fusezoo.ops._core.layouts import in_memory_order
+from fusezoo.ops._core.paths import use_kernel
 
 _OUTPUT_DTYPES: dict[tuple[Any, ...], torch.dtype] = {}
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusezoo import ops
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from tests.cuda.steps import FORWARDS, Step, assert_same_bits
 
 pytestmark = [
@@ -25,7 +25,7 @@ def dtype(request):
 
 @pytest.fixture(autouse=True)
 def _kernels_are_in_force():
-    assert _native.backend("cuda") == "cuda", _native.failures
+    assert native.backend("cuda") == "cuda", native.failures
 
 
 def on_side_stream(work):

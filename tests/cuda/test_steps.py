@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from tests.cuda.steps import FORWARDS, Step, assert_same_bits
 
 
@@ -11,7 +11,7 @@ from tests.cuda.steps import FORWARDS, Step, assert_same_bits
 @pytest.mark.parametrize("name", FORWARDS)
 def test_a_step_gives_the_same_bits_every_time(kernel_backend, name, dtype):
     """The emulator takes each launch in another order, so there this also finds races."""
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     first, *others = (Step(name, kernel_backend.device, dtype) for _ in range(4))
     for step in (first, *others):
         step.feed(step.next_batch())
@@ -19,6 +19,6 @@ def test_a_step_gives_the_same_bits_every_time(kernel_backend, name, dtype):
     for step in others:
         assert_same_bits(step.run(), expected)
 
-    ran = _native.kernel_calls() - before
+    ran = native.kernel_calls() - before
     assert {backend for _, backend in ran} == {kernel_backend.name}
     assert len(ran) >= 3  # forward, backward and update

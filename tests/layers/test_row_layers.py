@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fusezoo import layers, ops
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from tests.backends import Backend
 from tests.harness import GELU, NORM, SUM, SUM_NORM
 
@@ -34,7 +34,7 @@ def test_copies_train_every_parameter_in_eval_mode(name, compiled):
     make, arity, kernels = LAYERS[name]
     layer = pickle.loads(pickle.dumps(copy.deepcopy(randomized(make())))).eval()
     call = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
-    with Backend(_native.backend()).runs(*kernels):
+    with Backend(native.backend()).runs(*kernels):
         output = call(*torch.randn(arity, 3, 8))
         (output[0] if name == "residual_norm" else output).exp().sum().backward()
     assert all(parameter.grad.any() for parameter in layer.parameters())

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from fusezoo.ops import _native, dropout, residual_norm
+from fusezoo.ops import dropout, residual_norm
+from fusezoo.ops._core import native
 from fusezoo.ops.reference.dropout import philox
 
 SIGMAS = 4.5
@@ -32,7 +33,7 @@ def test_philox_known_answers(counter, key, expected):
 def test_a_seed_gives_one_mask_on_every_path(p, kernel_backend):
     device = kernel_backend.device
     torch.manual_seed(3)
-    with _native.forced_backend("reference"):
+    with native.forced_backend("reference"):
         expected = kept((77, 131), p, device)
     torch.manual_seed(3)
     with kernel_backend.runs("dropout_mask", "dropout_apply"):

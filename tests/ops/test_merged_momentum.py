@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from fusezoo.ops._momentum_kernels import Batch
 from fusezoo.ops._momentum_update import update_
 from fusezoo.ops.merged_momentum import merged_momentum_
@@ -71,9 +71,9 @@ def test_one_call_takes_many_tensors_of_mixed_dtypes(kernel_backend):
     velocities = [torch.zeros_like(p, dtype=torch.promote_types(p.dtype, F32)) for p in params]
     masters = [p.float() if p.itemsize == 2 else None for p in params]
     rates = [index / 256 for index in range(len(params))]
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     step_and_check(params, grads, velocities, masters, lrs=rates, decays=rates[::-1])
-    assert _native.kernel_calls() - before == {("merged_momentum", kernel_backend.name): 1}
+    assert native.kernel_calls() - before == {("merged_momentum", kernel_backend.name): 1}
 
 
 @given(
@@ -234,9 +234,9 @@ def test_a_device_with_no_kernel_is_updated_in_place(offloaded):
     velocity, master = (torch.zeros(2, 3).to(state_device) for _ in range(2))
     params, velocities = [torch.zeros(3), base[1]], [torch.zeros(3), velocity[1]]
     grads = [torch.ones(3), torch.ones(3, dtype=BF16).to(device)]
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     merged_momentum_(params, grads, velocities, 0.5, master_params=[None, master[1]])
-    assert (_native.kernel_calls() - before).total() == 1 + offloaded
+    assert (native.kernel_calls() - before).total() == 1 + offloaded
     assert params[0].tolist() == [-0.5] * 3
     assert base.cpu().tolist() == master.cpu().tolist() == [[0] * 3, [-0.5] * 3]
     assert velocity.cpu().tolist() == [[0] * 3, [1] * 3]
@@ -251,11 +251,11 @@ def test_compiles_whole_and_takes_a_new_lr_without_compiling_again(compiler):
     params = [torch.zeros(3, requires_grad=True), torch.zeros(2, dtype=BF16)]
     grads = [torch.ones_like(param) for param in params]
     velocities, masters = [torch.zeros(3), torch.zeros(2)], [None, torch.zeros(2)]
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     step(params, grads, velocities, masters, torch.tensor(1.0))
     with torch.compiler.set_stance("fail_on_recompile"):
         step(params, grads, velocities, masters, torch.tensor(2.0))
-    assert _native.kernel_calls() - before == {("merged_momentum", _native.backend()): 2}
+    assert native.kernel_calls() - before == {("merged_momentum", native.backend()): 2}
     assert torch.cat([*params, masters[1]]).tolist() == [-4] * 7
     assert torch.cat(velocities).tolist() == [1.5] * 5
 
@@ -269,9 +269,9 @@ def test_opcheck():
 def test_vmap_takes_the_reference():
     params, velocities = torch.zeros(2, 2, 3)
     grads = torch.arange(6.0).view(2, 3)
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     torch.vmap(lambda p, g, v: merged_momentum_([p], [g], [v], 1) or p)(params, grads, velocities)
-    assert _native.kernel_calls() == before
+    assert native.kernel_calls() == before
     assert torch.equal(params, -grads)
 
 

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from fusezoo import ops
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from tests.backends import Backend
 from tests.harness import BY_NAME, OPS, SEED, op_name, run
 
@@ -74,7 +74,7 @@ def test_full_graph_compilation_runs_the_kernels(op, dynamic):
     inputs = op.inputs((4, 40), torch.float32)
     expected, grads = run(op, inputs)
     torch.manual_seed(SEED)
-    with Backend(_native.backend()).runs(*op.kernels):
+    with Backend(native.backend()).runs(*op.kernels):
         assert all(map(torch.equal, run(compiled, inputs, grads)[0], expected))
 
 
@@ -91,7 +91,7 @@ def test_inductor_runs_the_kernels_and_follows_the_seed():
     ]
     compiled = torch.compile(block, fullgraph=True)
     grad = torch.randn(8, 40)
-    with Backend(_native.backend()).runs(*{name for op in OPS for name in op.kernels}):
+    with Backend(native.backend()).runs(*{name for op in OPS for name in op.kernels}):
         torch.manual_seed(1)
         y, first, second = compiled(*inputs)
         found = torch.autograd.grad(y, inputs, grad)

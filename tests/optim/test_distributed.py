@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from fusezoo.optim import MergedMomentum
 from tests.optim.oracle import give_grads, parameter
 
@@ -28,9 +28,9 @@ def whole(tensor):
 
 
 def check_same_step(sharded, single, **tolerances):
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     sharded.step()
-    assert (_native.kernel_calls() - before)["merged_momentum", _native.backend()] == 1
+    assert (native.kernel_calls() - before)["merged_momentum", native.backend()] == 1
     single.step()
     torch.testing.assert_close(sharded.grad_norm, single.grad_norm, rtol=1e-6, atol=0)
     ours, theirs = (optimizer.param_groups[0]["params"] for optimizer in (sharded, single))

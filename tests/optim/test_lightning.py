@@ -3,7 +3,7 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from fusezoo.optim import MergedMomentum
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -37,8 +37,8 @@ def test_mixed_precision(precision, tmp_path):
     trainer = lightning.Trainer(
         accelerator="cpu", max_epochs=1, default_root_dir=tmp_path, **quiet, **options
     )
-    model, before = Slope(), _native.kernel_calls()
+    model, before = Slope(), native.kernel_calls()
     trainer.fit(model, torch.utils.data.DataLoader(batches, batch_size=None))
-    assert (_native.kernel_calls() - before)["merged_momentum", _native.backend()] == 2
+    assert (native.kernel_calls() - before)["merged_momentum", native.backend()] == 2
     assert model.linear.weight.flatten().tolist() == pytest.approx([-3.75, -5])
     assert trainer.optimizers[0].grad_norm == 5

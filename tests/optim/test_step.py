@@ -11,7 +11,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from fusezoo.optim import MergedMomentum, _hooks
 from tests.optim.oracle import give_grads, lazy_device, parameter
 
@@ -57,9 +57,9 @@ def test_a_step_is_one_kernel_call_for_each_group(kernel_backend):
     optimizer = MergedMomentum([{"params": params[:3]}, {"params": params[3:]}], max_grad_norm=1)
     name = kernel_backend.name
     for _ in range(2):
-        before = _native.kernel_calls()
+        before = native.kernel_calls()
         optimizer.step()
-        ran = _native.kernel_calls() - before
+        ran = native.kernel_calls() - before
         assert ran == {("gradient_norm", name): 1, ("merged_momentum", name): 2}
 
 
@@ -228,11 +228,11 @@ def test_another_device_is_updated_in_place(device, offload, dtype):
     optimizer.step()
     aliases = {key: tensor[1] for key, tensor in optimizer.state[param].items()}
     aliases["param"] = param.detach()[1]
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     optimizer.step()
 
-    ran = _native.kernel_calls() - before
-    assert ran["merged_momentum", _native.backend("cpu")] == offload
+    ran = native.kernel_calls() - before
+    assert ran["merged_momentum", native.backend("cpu")] == offload
     assert all(tensor.is_cpu == offload for tensor in optimizer.state[param].values())
     for key, alias in aliases.items():
         assert alias.cpu().tolist() == [1.5 if key == "momentum_buffer" else 0.375] * 3
@@ -257,12 +257,12 @@ def test_a_compiled_step_runs_the_kernels_and_does_not_recompile():
     param = parameter(torch.zeros(4), grad=1)
     optimizer = MergedMomentum([param], lr=1, momentum=0, max_grad_norm=3)
     step = torch.compile(lambda: optimizer.step(), backend="aot_eager")
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     step()
     optimizer.param_groups[0]["lr"] = 2
     with torch.compiler.set_stance("fail_on_recompile"):
         step()
-    assert (_native.kernel_calls() - before)["merged_momentum", _native.backend()] == 2
+    assert (native.kernel_calls() - before)["merged_momentum", native.backend()] == 2
     assert (param.tolist(), optimizer.grad_norm.item()) == ([-3] * 4, 2)
 
 

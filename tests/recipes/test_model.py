@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.step import saved_bytes, training_step
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from fusezoo.recipes.gpt.fused import FusedBlock
 from fusezoo.recipes.gpt.model import GPT, Block, GPTSettings, Rotary, generate, next_token_loss
 from fusezoo.recipes.train import compose
@@ -44,13 +44,13 @@ def test_fused_has_the_weights_and_gradients_of_stock_in_float64(changes):
 
 def test_fused_model_leaves_torch_no_sum_norm_or_activation():
     model = build(FusedBlock, dropout=0.1)
-    before = _native.kernel_calls()
+    before = native.kernel_calls()
     with torch.profiler.profile() as profile:
         model(torch.zeros(1, 7, dtype=torch.int64))
     ran = {event.key: event.count for event in profile.key_averages()}
     assert not ran.keys() & {"aten::add", "aten::gelu", "aten::layer_norm", "aten::bernoulli_"}
     assert ran["aten::addmm"] == SMALL.depth  # Only the queries, keys and values keep their bias.
-    calls = {kernel: count for (kernel, _), count in (_native.kernel_calls() - before).items()}
+    calls = {kernel: count for (kernel, _), count in (native.kernel_calls() - before).items()}
     assert calls["norm_forward"] == 1  # Only the embeddings' norm follows no sum.
     assert calls["residual_norm_forward"] == 2 * calls["bias_gelu_forward"] == 2 * SMALL.depth
 

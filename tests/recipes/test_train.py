@@ -8,7 +8,7 @@ from importlib import resources
 import pytest
 import torch
 
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
 from fusezoo.recipes.fit import build_recipe
 from fusezoo.recipes.gpt.recipe import LanguageModel
 from fusezoo.recipes.run_folder import RunFolder
@@ -39,7 +39,7 @@ def test_fused_runs_kernels_and_follows_stock(fused, tmp_path):
     stock = train(tmp_path, "layers=stock", "optim=sgd")
     assert fused.losses == pytest.approx(stock.losses, abs=1e-5)
     assert (stock.summary["backend"], stock.summary["kernel_calls"]) == ("stock", {})
-    assert fused.summary["backend"] == _native.backend("cpu") != "reference"
+    assert fused.summary["backend"] == native.backend("cpu") != "reference"
     for kernel in ("norm", "gelu", "momentum"):
         assert any(kernel in name for name in fused.summary["kernel_calls"])
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from fusezoo.ops._native import kernel_calls
+from fusezoo.ops._core.native import kernel_calls
 
 
 def pattern(like):

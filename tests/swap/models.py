@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from fusezoo.layers._swap import swap
-from fusezoo.ops._native import kernel_calls
+from fusezoo.ops._core.native import kernel_calls
 
 WIDTH, VOCABULARY = 32, 50
 _SIZES = {

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 _ISAS = ("baseline", "avx2", "avx512")
-_FOLDER = Path(__file__).parent
+_FOLDER = Path(__file__).parents[1]
 CURES = {
     "cpu": "Reinstall fusezoo with a C++17 compiler present, or run `make build` in a checkout.",
     "cuda": "Reinstall fusezoo with nvcc on PATH and FUSEZOO_CUDA=1 (add --no-cache-dir to pip).",

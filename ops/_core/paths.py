@@ -5,26 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from fusezoo.ops import _native
+from fusezoo.ops._core import native
+from fusezoo.ops._core.private import bare_apply, is_exporting, is_transformed
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_transforms_active = torch._C._are_functorch_transforms_active
-# Old releases answer is_exporting() with True under torch.compile too. New ones have no such flag.
-_READS_EXPORT_FLAG = torch.__version__ < "2.13"
 
 
-def is_exporting() -> bool:
-    """Whether a graph is being recorded that has to run without fusezoo."""
-    compiler = torch.compiler
-    exporting = compiler._is_exporting_flag if _READS_EXPORT_FLAG else compiler.is_exporting()
-    return exporting or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-
-
-def is_transformed() -> bool:
-    """Whether forward AD or a torch.func transform is at work."""
-    return _transforms_active() or forward_ad._current_level >= 0
+def device_type(tensor: Tensor) -> str:
+    """`tensor.device.type`, which builds its string anew at each call."""
+    return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -36,10 +26,10 @@ def use_kernel(first: Tensor, *others: Tensor | None) -> bool:
 
     A custom op gives silent zeros under forward AD and torch.func, so those get the reference.
     """
-    device_type = "cpu" if first.is_cpu else first.device.type
-    if device_type not in _native.active:
+    device = device_type(first)
+    if device not in native.active:
         if not torch.compiler.is_compiling():
-            _native.warn_if_missing(device_type)
+            native.warn_if_missing(device)
         return False
     if type(first) not in _PLAIN_TYPES:
         return False
@@ -69,7 +59,7 @@ def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
     """`function.apply(*args)`, less its checks for torch.func, which use_kernel has ruled out."""
     if torch.compiler.is_compiling():
         return function.apply(*args)
-    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+    return bare_apply(function)(*args)
 
 
 def reference_gradients(

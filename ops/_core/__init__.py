@@ -1,0 +1,1 @@
+"""What every op stands on: the libraries, the op base, checks, layouts, private torch names."""

@@ -1,0 +1,121 @@
+"""Every private name of torch that fusezoo uses, each with what to do in a torch that lacks it.
+
+A missing name costs speed and nothing else: where it answered a question, the answer is the one
+that takes the general path.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad, profiler
+
+
+def _find(path: str, otherwise: Any = None) -> Any:
+    return reduce(lambda owner, name: getattr(owner, name, otherwise), path.split("."), torch)
+
+
+_transforms_active = _find("_C._are_functorch_transforms_active", lambda: True)
+_tracing_state = _find("_C._get_tracing_state", _find("jit.is_tracing"))
+_has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
+_set_forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled")
+_modules = nn.modules.module
+_optimizers = sys.modules["torch.optim.optimizer"]  # torch.optim deletes the attribute
+# Old releases answer is_exporting() with True under torch.compile too. New ones have no such flag.
+_READS_EXPORT_FLAG = torch.__version__ < "2.13" and hasattr(torch.compiler, "_is_exporting_flag")
+
+dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 1)
+# torch.compiler.disable, without importing the compiler until the function is called.
+disable_dynamo = _find("_disable_dynamo", torch.compiler.disable)
+is_view: Callable[[Tensor], bool] = _find("Tensor._is_view", lambda _: False)
+onednn_linear: Callable[..., Tensor] | None = _find("ops.mkldnn._linear_pointwise")
+safe_softmax: Callable[[Tensor, int], Tensor] = _find("ops.aten._safe_softmax") or (
+    lambda x, dim: x.masked_fill(idle := x.isneginf().all(dim, True), 0).softmax(dim) * ~idle
+)
+
+
+def is_exporting() -> bool:
+    """Whether a graph is being recorded that has to run without fusezoo."""
+    compiler = torch.compiler
+    exporting = compiler._is_exporting_flag if _READS_EXPORT_FLAG else compiler.is_exporting()
+    return exporting or bool(_tracing_state())
+
+
+def is_transformed() -> bool:
+    """Whether forward AD or a torch.func transform may be at work."""
+    return bool(_transforms_active() or getattr(forward_ad, "_current_level", 0) >= 0)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less its checks for torch.func."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def forward_mode_on() -> AbstractContextManager[Any]:
+    if _set_forward_mode:
+        return _set_forward_mode(True)  # type: ignore[no-any-return]
+    # Leaving inference mode turns both modes of autograd on.
+    stack, grad_enabled = ExitStack(), torch.is_grad_enabled()
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.set_grad_enabled(grad_enabled))
+    return stack
+
+
+def opaque_to_dynamo(function: Callable[..., Any]) -> Any:
+    """While compiling: `function` as a node that Dynamo does not look into, or as a graph break."""
+    return getattr(torch._dynamo, "nonstrict_trace", torch.compiler.disable)(function)
+
+
+def autocast_devices(op: str) -> dict[str, bool]:
+    """For the device types that torch can be asked about, whether autocast has a rule for `op`."""
+    devices = ("cpu", "cuda", "mps", "xpu") if _has_kernel else ()
+    return {name: _has_kernel(f"aten::{op}", f"Autocast{name.upper()}") for name in devices}
+
+
+def ragged_dim(jagged: Tensor) -> int:
+    dim = getattr(jagged, "_ragged_idx", None)
+    return dim or [isinstance(size, int) for size in jagged.shape].index(False)
+
+
+def version(tensor: Tensor) -> int | None:
+    """A count of the tensor's changes in place."""
+    return getattr(tensor, "_version", None)
+
+
+def accumulation_hooks(parameter: Tensor) -> dict[int, Any] | None:
+    return getattr(parameter, "_post_accumulate_grad_hooks", None)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of `module` may run a hook: its own or a global one, forward or backward."""
+    try:
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _modules._global_forward_hooks
+            or _modules._global_forward_pre_hooks
+            or _modules._global_backward_hooks
+            or _modules._global_backward_pre_hooks
+        )
+    except AttributeError:
+        return True
+
+
+def optimizer_is_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a step hook or the profiler may be listening."""
+    try:
+        return bool(
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _optimizers._global_optimizer_pre_hooks
+            or _optimizers._global_optimizer_post_hooks
+            or profiler._is_profiler_enabled
+        )
+    except AttributeError:
+        return True
