@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 sys.path.insert(0, str(Path(__file__).parent))
 from csrc.__main__ import build_libraries
 
-FOLDERS = ["ops", "layers", "optim", "autograd", "recipes", "configs"]
+FOLDERS = ["ops", "layers", "optim", "autograd", "compare", "recipes", "configs"]
 SUBPACKAGES = find_packages(include=[*FOLDERS, *(f"{folder}.*" for folder in FOLDERS)])
 
 

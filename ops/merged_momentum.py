@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusezoo.ops._core.native import define
-from fusezoo.ops._core.paths import is_exporting
+from fusezoo.ops._core.private import is_exporting
 from fusezoo.ops._momentum_checks import finite, non_negative
 from fusezoo.ops._momentum_kernels import Batch
 from fusezoo.ops._momentum_update import update_

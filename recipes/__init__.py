@@ -1,1 +1,1 @@
-"""Lightning recipes and the command-line programs. Only the programs are public."""
+"""`fusezoo-train`, its experiments, and callbacks for Lightning."""

@@ -18,8 +18,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fusezoo.recipes.errors import DivergedError, RecipeError, StoppedError, one_line
-from fusezoo.recipes.overrides import explain, key_of, merge_overrides, prepare_arguments
-from fusezoo.recipes.run_folder import RunFolder
+from fusezoo.recipes.run.folder import RunFolder
+from fusezoo.recipes.run.overrides import explain, key_of, merge_overrides, prepare_arguments
 from fusezoo.recipes.settings import Config, RunSettings, flatten
 
 _CONFIGS = "fusezoo.configs"
@@ -104,7 +104,7 @@ def _run_job(composed: DictConfig) -> None:
         raise RecipeError(f"resume=true, but run_dir {folder.path} holds no run")
     config["run_dir"] = str(folder.path)
 
-    from fusezoo.recipes.fit import run_experiment
+    from fusezoo.recipes.run.launch import run_experiment
 
     lasting = [o for o in overrides if key_of(o) not in ("run_dir", "resume", "overwrite")]
     try:

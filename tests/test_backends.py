@@ -13,7 +13,7 @@ import fusezoo
 from csrc import build
 from fusezoo.ops._core import native
 
-DOCTOR = ["-m", "fusezoo.recipes.doctor"]
+DOCTOR = ["-m", "fusezoo.doctor"]
 TWO_CALLS = [
     "-Walways",
     "-c",
@@ -52,7 +52,7 @@ def test_doctor_names_the_path_of_each_op(forced):
 
 
 def test_doctor_reports_an_op_that_raises_and_goes_on():
-    broken = "import fusezoo.ops as o, fusezoo.recipes.doctor as d; del o.layer_norm; d.main()"
+    broken = "import fusezoo.ops as o, fusezoo.doctor as d; del o.layer_norm; d.main()"
     done = python(["-c", broken])
     assert done.returncode == 1
     assert done.stdout.count("FAILED: AttributeError") == done.stdout.count("layer_norm  ") > 0

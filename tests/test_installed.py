@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = ("ops", "layers", "optim", "autograd", "recipes", "configs")
+FOLDERS = ("ops", "layers", "optim", "autograd", "compare", "recipes", "configs")
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("FUSEZOO_CHECK_INSTALL"), reason="takes minutes: `make test-install`"
@@ -40,7 +40,14 @@ def wheel(tmp_path_factory):
 
 def test_wheel_holds_the_tracked_files_and_the_library(wheel):
     tracked = run("git", "ls-tree", "-r", "--name-only", "HEAD", *FOLDERS, cwd=ROOT).split()
-    expected = {*tracked, "__init__.py", "py.typed", "ops/libfusezoo_cpu.so"}
+    expected = {
+        *tracked,
+        "__init__.py",
+        "_atomic.py",
+        "doctor.py",
+        "py.typed",
+        "ops/libfusezoo_cpu.so",
+    }
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert names == {f"fusezoo/{name}" for name in expected}

@@ -1,1 +1,1 @@
-"""`fusezoo-compare`: says whether training runs agree. Imports neither torch nor Lightning."""
+"""Where release 0.1.0 had `fusezoo.compare`. Its installed script and `python -m` come here."""

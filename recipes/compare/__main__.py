@@ -1,6 +1,6 @@
 import sys
 
-from fusezoo.recipes.compare.cli import main
+from fusezoo.compare.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from fusezoo.recipes.fermions.trap import Trap
-from fusezoo.recipes.history import Row
+from fusezoo.recipes.run.history import Row
 
 
 def plot_energy(path: Path, rows: Sequence[Row], trap: Trap, energy: float, error: float) -> None:

@@ -19,9 +19,9 @@ from fusezoo.recipes.fermions.sampling import (
     step_size_for,
 )
 from fusezoo.recipes.fermions.trap import Trap
-from fusezoo.recipes.history import read_history
 from fusezoo.recipes.recipe import Recipe
-from fusezoo.recipes.run_folder import RunFolder
+from fusezoo.recipes.run.folder import RunFolder
+from fusezoo.recipes.run.history import read_history
 from fusezoo.recipes.settings import Config, read_section
 
 

@@ -12,12 +12,12 @@ from torch.nn import functional as F
 from torchmetrics import MeanMetric
 from torchmetrics.text import Perplexity
 
-from fusezoo.recipes.atomic import replace_text
+from fusezoo._atomic import replace_text
+from fusezoo.recipes.data.windows import DataSettings, TextWindows
 from fusezoo.recipes.errors import RecipeError, require
 from fusezoo.recipes.gpt.model import GPT, Block, GPTSettings, generate, next_token_loss
 from fusezoo.recipes.recipe import Recipe
 from fusezoo.recipes.settings import Config, read_section
-from fusezoo.recipes.text.windows import DataSettings, TextWindows
 
 _IGNORED = -100
 

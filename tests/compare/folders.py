@@ -7,7 +7,7 @@ from unittest import mock
 
 import yaml
 
-from fusezoo.recipes.compare.cli import main
+from fusezoo.compare.cli import main
 
 STEPS = 20
 GRADIENTS = {"norm.weight": [0.1] + [0.035] * 8, "head.weight": [1.0] + [0.35] * 8}
@@ -63,7 +63,7 @@ def write_run(
 
 def compare(out, *arguments):
     """The exit status and the JSON report. Drawing is slow, and test_reports.py covers it."""
-    with mock.patch("fusezoo.recipes.compare.plot.as_png", return_value=b""):
+    with mock.patch("fusezoo.compare.report.plot.as_png", return_value=b""):
         status = main([*map(str, arguments), "--out", str(out)])
     return status, None if status == 2 else json.loads((out / "compare.json").read_text())
 

@@ -8,9 +8,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
+from fusezoo.compare.fingerprints import _summarize
+from fusezoo.compare.readers.evidence_file import read_evidence, read_records
 from fusezoo.optim import MergedMomentum
-from fusezoo.recipes.compare.evidence_file import read_evidence, read_records
-from fusezoo.recipes.evidence import RunEvidence, _summarize
+from fusezoo.recipes.evidence import RunEvidence
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 

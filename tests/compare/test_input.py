@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.loggers import CSVLogger
 
-from fusezoo.recipes.compare.metrics_csv import MetricsTable
+from fusezoo.compare.readers.metrics_csv import MetricsTable
 from tests.compare.folders import compare, findings, losses, write_run
 
 
@@ -164,7 +164,7 @@ def test_unusable_arguments(tmp_path, capsys, out, runs, message):
 
 def test_the_program_runs_without_torch(tmp_path):
     runs = write_run(tmp_path / "a"), write_run(tmp_path / "b", seed=1)
-    program = [sys.executable, "-X", "importtime", "-m", "fusezoo.recipes.compare"]
+    program = [sys.executable, "-X", "importtime", "-m", "fusezoo.compare"]
     done = subprocess.run([*program, *runs, "--out", tmp_path], capture_output=True, text=True)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Verdict: undecidable")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 from matplotlib.text import Text
 
-from fusezoo.recipes.compare.cli import main
+from fusezoo.compare.cli import main
 from tests.compare.folders import GRADIENTS, losses, write_run
 
 pytestmark = pytest.mark.filterwarnings("error")

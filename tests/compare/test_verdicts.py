@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from fusezoo.recipes.compare.runs import Run
-from fusezoo.recipes.compare.seed_band import seed_band
+from fusezoo.compare.judge.seed_band import seed_band
+from fusezoo.compare.readers.runs import Run
 from tests.compare.folders import GRADIENTS, STEPS, compare, findings, losses, write_run
 
 FUSED = {"layers": "fused"}

@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
+from fusezoo.recipes.data.sources import download
 from fusezoo.recipes.errors import RecipeError
-from fusezoo.recipes.text.sources import download
 from fusezoo.recipes.train import compose
 from tests.recipes.running import failure, train
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
 
-from fusezoo.recipes.fit import build_recipe
 from fusezoo.recipes.optimization import Optimization, Schedule
+from fusezoo.recipes.run.launch import build_recipe
 from fusezoo.recipes.train import compose
 from tests.recipes.running import TINY, train
 

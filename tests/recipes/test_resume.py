@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fusezoo.recipes.stop_request import StopRequest, restoring_signal_handlers
+from fusezoo.recipes.run.stop_request import StopRequest, restoring_signal_handlers
 from tests.recipes.faults import FAULTY, fault
 from tests.recipes.running import TINY, Run, assert_identical, failure, resume, train
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fusezoo.recipes.data import corpus, decoding
+from fusezoo.recipes.data.corpus import Corpus
+from fusezoo.recipes.data.decoding import MAX_BYTES, read_text
+from fusezoo.recipes.data.sources import python_reference
+from fusezoo.recipes.data.windows import DataSettings, TextWindows
 from fusezoo.recipes.errors import RecipeError
-from fusezoo.recipes.text import corpus, decoding
-from fusezoo.recipes.text.corpus import Corpus
-from fusezoo.recipes.text.decoding import MAX_BYTES, read_text
-from fusezoo.recipes.text.sources import python_reference
-from fusezoo.recipes.text.windows import DataSettings, TextWindows
 from tests.recipes.running import train
 
 TEXT = "".join(f"Zeile {n}: naïve café, 第{n}行 🙂\n" for n in range(60))

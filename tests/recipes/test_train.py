@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from fusezoo.ops._core import native
-from fusezoo.recipes.fit import build_recipe
 from fusezoo.recipes.gpt.recipe import LanguageModel
-from fusezoo.recipes.run_folder import RunFolder
+from fusezoo.recipes.run.folder import RunFolder
+from fusezoo.recipes.run.launch import build_recipe
 from fusezoo.recipes.train import compose
 from tests.recipes.running import TINY, Run, assert_identical, command, failure, resume, train
 

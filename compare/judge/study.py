@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fusezoo.recipes.compare.faults import faults_of
-from fusezoo.recipes.compare.judge import Comparison, Verdict, judge, pair_up
-from fusezoo.recipes.compare.runs import Run
-from fusezoo.recipes.compare.seed_band import FEWEST_SEEDS
+from fusezoo.compare.judge.comparison import Comparison, Verdict, judge, pair_up
+from fusezoo.compare.judge.faults import faults_of
+from fusezoo.compare.judge.seed_band import FEWEST_SEEDS
+from fusezoo.compare.readers.runs import Run
 
 
 @dataclass

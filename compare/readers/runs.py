@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
-from fusezoo.recipes.compare.errors import UnusableInput
-from fusezoo.recipes.compare.evidence_file import FILE_NAME, Evidence, read_evidence
-from fusezoo.recipes.compare.metrics_csv import Curve, MetricsTable
+from fusezoo.compare.errors import UnusableInput
+from fusezoo.compare.readers.evidence_file import FILE_NAME, Evidence, read_evidence
+from fusezoo.compare.readers.metrics_csv import Curve, MetricsTable
 
 _METRICS = "metrics.csv"
 _NEWEST_SUMMARY_VERSION = 1

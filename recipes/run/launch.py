@@ -15,21 +15,23 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 
-from fusezoo.recipes.checkpoint import CheckpointFile, read_checkpoint
 from fusezoo.recipes.errors import RecipeError
 from fusezoo.recipes.evidence import RunEvidence
-from fusezoo.recipes.hardware import (
+from fusezoo.recipes.optimization import Optimization, load_class
+from fusezoo.recipes.recipe import Recipe
+from fusezoo.recipes.run.checkpoint import CheckpointFile, read_checkpoint
+from fusezoo.recipes.run.folder import RunFolder
+from fusezoo.recipes.run.hardware import (
     Hardware,
     choose_hardware,
     cluster_environment,
     launcher_rank,
     process_group,
 )
-from fusezoo.recipes.history import read_history
-from fusezoo.recipes.optimization import Optimization, load_class
-from fusezoo.recipes.recipe import Recipe
-from fusezoo.recipes.resume import check_resume
-from fusezoo.recipes.run_folder import RunFolder
+from fusezoo.recipes.run.history import read_history
+from fusezoo.recipes.run.resume import check_resume
+from fusezoo.recipes.run.stop_request import restoring_signal_handlers
+from fusezoo.recipes.run.supervisor import Supervisor
 from fusezoo.recipes.settings import (
     Config,
     RunSettings,
@@ -39,8 +41,6 @@ from fusezoo.recipes.settings import (
     unknown_key,
 )
 from fusezoo.recipes.sharding import ShardedStrategy
-from fusezoo.recipes.stop_request import restoring_signal_handlers
-from fusezoo.recipes.supervisor import Supervisor
 
 
 @contextmanager
@@ -117,7 +117,7 @@ def _prepare_resume(recipe: Recipe, folder: RunFolder, is_first_process: bool) -
         notes = [f"resuming after step {steps}", *(f"changing {change}" for change in changes)]
         if steps == recipe.trainer_settings.max_steps and is_first_process:
             # A kill may have come between the last checkpoint and its summary.
-            summary = checkpoint["callbacks"][Supervisor.__qualname__]
+            summary = checkpoint["callbacks"][Supervisor.state_key]
             folder.write_summary(summary)
             notes = ["the run is already complete", _describe_result(summary, folder)]
     if is_first_process:

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from fusezoo.recipes.atomic import replace_text
+from fusezoo._atomic import replace_text
 from fusezoo.recipes.errors import RecipeError
 
 _FIRST_COLUMNS = ("step", "train_loss", "val_loss", "lr", "wall_time", "step_time")

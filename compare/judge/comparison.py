@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fusezoo.recipes.compare import pairing
-from fusezoo.recipes.compare.errors import UnusableInput
-from fusezoo.recipes.compare.faults import faults_of, unequal_lengths
-from fusezoo.recipes.compare.gaps import first_parting, measure_gaps
-from fusezoo.recipes.compare.metrics_csv import Curve
-from fusezoo.recipes.compare.noise import allowed_differences, loss_scale, noise_of
-from fusezoo.recipes.compare.runs import Run
-from fusezoo.recipes.compare.seed_band import FEWEST_SEEDS, SeedBand, seed_band
+from fusezoo.compare.errors import UnusableInput
+from fusezoo.compare.judge import pairing
+from fusezoo.compare.judge.faults import faults_of, unequal_lengths
+from fusezoo.compare.judge.gaps import first_parting, measure_gaps
+from fusezoo.compare.judge.noise import allowed_differences, loss_scale, noise_of
+from fusezoo.compare.judge.seed_band import FEWEST_SEEDS, SeedBand, seed_band
+from fusezoo.compare.readers.metrics_csv import Curve
+from fusezoo.compare.readers.runs import Run
 
 Verdict = Literal["agree", "undecidable", "disagree"]
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from fusezoo.recipes.compare.evidence_file import Evidence, Summaries
-from fusezoo.recipes.compare.noise import Noise
+from fusezoo.compare.judge.noise import Noise
+from fusezoo.compare.readers.evidence_file import Evidence, Summaries
 
 
 @dataclass

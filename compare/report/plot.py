@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from fusezoo.recipes.compare import report
-from fusezoo.recipes.compare.judge import Comparison
-from fusezoo.recipes.compare.runs import Run
-from fusezoo.recipes.compare.seed_band import SeedBand
-from fusezoo.recipes.compare.study import Study
+from fusezoo.compare.judge.comparison import Comparison
+from fusezoo.compare.judge.seed_band import SeedBand
+from fusezoo.compare.judge.study import Study
+from fusezoo.compare.readers.runs import Run
+from fusezoo.compare.report import summary
 
 # Okabe and Ito's colours stay apart for colour-blind readers.
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999"]
@@ -83,7 +83,7 @@ def _draw(study: Study) -> Figure:
         _draw_bars(panels["memory"], "Peak memory (MiB)", "peak_memory_bytes", 2**20, looks)
 
     figure.suptitle(
-        report.headline(study), color=_VERDICT_COLOURS[study.verdict], size=15, weight="bold"
+        summary.headline(study), color=_VERDICT_COLOURS[study.verdict], size=15, weight="bold"
     )
     figure.legend(
         [Line2D([], [], color=looks[run]["color"], linewidth=3) for run in runs],
@@ -95,7 +95,7 @@ def _draw(study: Study) -> Figure:
 
 
 def _label(text: str) -> str:
-    text = report.printable(text)
+    text = summary.printable(text)
     half = _LONGEST_NAME // 2
     return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[-half:]}"
 

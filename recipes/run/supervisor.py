@@ -16,12 +16,12 @@ from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from torch.distributed.tensor import DTensor
 
 import fusezoo
-from fusezoo.recipes import usage
 from fusezoo.recipes.errors import DivergedError, StoppedError, one_line
-from fusezoo.recipes.history import History
 from fusezoo.recipes.recipe import Recipe
-from fusezoo.recipes.run_folder import RunFolder
-from fusezoo.recipes.stop_request import StopRequest
+from fusezoo.recipes.run import usage
+from fusezoo.recipes.run.folder import RunFolder
+from fusezoo.recipes.run.history import History
+from fusezoo.recipes.run.stop_request import StopRequest
 
 _STATUS_AFTER: dict[type, str] = {
     StoppedError: "interrupted",
@@ -35,6 +35,8 @@ class Supervisor(Callback):
 
     Its state is the run's summary, so a checkpoint and its summary cannot disagree.
     """
+
+    state_key = "Supervisor"  # Checkpoints hold the summary under this name.
 
     def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
         self._recipe = recipe

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from fusezoo.recipes.compare.metrics_csv import Curve
-from fusezoo.recipes.compare.runs import Run
+from fusezoo.compare.readers.metrics_csv import Curve
+from fusezoo.compare.readers.runs import Run
 
 _STRICT_STEPS = 300
 # Later, a difference may be this many times the swing seen this many steps before, up to a limit.

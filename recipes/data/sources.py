@@ -9,9 +9,9 @@ from pathlib import Path
 
 import filelock
 
-from fusezoo.recipes.atomic import replacing
+from fusezoo._atomic import replacing
+from fusezoo.recipes.data.decoding import MAX_BYTES
 from fusezoo.recipes.errors import RecipeError, require
-from fusezoo.recipes.text.decoding import MAX_BYTES
 
 _TIMEOUT_SECONDS = 20
 _PIECE_BYTES = 2**20

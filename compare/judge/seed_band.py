@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusezoo.recipes.compare.runs import Run
+from fusezoo.compare.readers.runs import Run
 
 FEWEST_SEEDS = 3
 # Student's t for a two-sided 99% interval, by degrees of freedom.

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from typing import Any
 
-from fusezoo.recipes.compare.judge import Comparison
-from fusezoo.recipes.compare.runs import Run
-from fusezoo.recipes.compare.study import Study
+from fusezoo.compare.judge.comparison import Comparison
+from fusezoo.compare.judge.study import Study
+from fusezoo.compare.readers.runs import Run
 
 Table = list[list[str]]
 """A header row, then the body."""

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from dataclasses import dataclass
 
-from fusezoo.recipes.compare.metrics_csv import Curve
+from fusezoo.compare.readers.metrics_csv import Curve
 
 # A burst fills less than half of this many steps, and stays below this many tolerances.
 _BURST_WINDOW = 40

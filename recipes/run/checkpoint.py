@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from fusezoo.recipes.atomic import replacing
+from fusezoo._atomic import replacing
 from fusezoo.recipes.errors import RecipeError
-from fusezoo.recipes.run_folder import FORMAT_VERSION, check_format
+from fusezoo.recipes.run.folder import FORMAT_VERSION, check_format
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

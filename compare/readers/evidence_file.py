@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fusezoo.recipes.compare.errors import UnusableInput
+from fusezoo.compare.errors import UnusableInput
 
 FILE_NAME = "evidence.jsonl"
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from fusezoo.recipes.compare.errors import UnusableInput
+from fusezoo.compare.errors import UnusableInput
 
 Curve = dict[int, float]
 """Values by step, in order of step."""

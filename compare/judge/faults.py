@@ -2,7 +2,7 @@
 
 import math
 
-from fusezoo.recipes.compare.runs import Run
+from fusezoo.compare.readers.runs import Run
 
 
 def faults_of(run: Run) -> list[str]:

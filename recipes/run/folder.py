@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 import yaml
 
-from fusezoo.recipes.atomic import replace_text
+from fusezoo._atomic import replace_text
 from fusezoo.recipes.errors import RecipeError
 from fusezoo.recipes.settings import Config
 

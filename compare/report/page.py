@@ -3,8 +3,8 @@
 import base64
 import html
 
-from fusezoo.recipes.compare import report
-from fusezoo.recipes.compare.study import Study
+from fusezoo.compare.judge.study import Study
+from fusezoo.compare.report import summary
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -25,24 +25,24 @@ th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd; 
 def as_html(study: Study, png: bytes) -> str:
     parts = [
         _HEAD,
-        _element("title", report.headline(study)),
-        _element("h1", report.headline(study), study.verdict),
-        *(_element("p", remark) for remark in report.remarks(study)),
+        _element("title", summary.headline(study)),
+        _element("h1", summary.headline(study), study.verdict),
+        *(_element("p", remark) for remark in summary.remarks(study)),
     ]
     for comparison in study.comparisons:
-        parts.append(_element("h3", report.title_of(comparison), comparison.verdict))
+        parts.append(_element("h3", summary.title_of(comparison), comparison.verdict))
         parts += ["<ul>", *(_element("li", line) for line in comparison.findings), "</ul>"]
     parts += [
         '<img alt="Loss by step and by wall time, the differences, throughput and memory"',
         f' src="data:image/png;base64,{base64.b64encode(png).decode()}">',
-        _table("Runs", report.runs_table(study)),
-        _table("Settings that differ", report.config_table(study)),
+        _table("Runs", summary.runs_table(study)),
+        _table("Settings that differ", summary.config_table(study)),
         _table("Kernel calls", _kernels_table(study)),
     ]
     return "\n".join([*parts, "</html>\n"])
 
 
-def _kernels_table(study: Study) -> report.Table:
+def _kernels_table(study: Study) -> summary.Table:
     kernels = sorted({kernel for run in study.runs for kernel in run.kernel_calls})
     rows = [[k, *(f"{run.kernel_calls.get(k, 0):,}" for run in study.runs)] for k in kernels]
     return [["kernel", *(run.name for run in study.runs)], *rows]
@@ -51,10 +51,10 @@ def _kernels_table(study: Study) -> report.Table:
 def _element(tag: str, text: str, style: str = "") -> str:
     """All text reaches the page through here, and so is escaped."""
     opening = f'{tag} class="{style}"' if style else tag
-    return f"<{opening}>{html.escape(report.printable(text))}</{tag}>"
+    return f"<{opening}>{html.escape(summary.printable(text))}</{tag}>"
 
 
-def _table(title: str, table: report.Table) -> str:
+def _table(title: str, table: summary.Table) -> str:
     if len(table) == 1:
         return ""
     rows = [

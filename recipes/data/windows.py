@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fusezoo.recipes.data.corpus import Corpus
+from fusezoo.recipes.data.decoding import read_text
+from fusezoo.recipes.data.sources import download, python_reference
 from fusezoo.recipes.errors import RecipeError, require
 from fusezoo.recipes.settings import require_counts
-from fusezoo.recipes.text.corpus import Corpus
-from fusezoo.recipes.text.decoding import read_text
-from fusezoo.recipes.text.sources import download, python_reference
 
 Starts = NDArray[np.int64]
 

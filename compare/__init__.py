@@ -1,0 +1,1 @@
+"""`fusezoo-compare`: says whether training runs agree."""

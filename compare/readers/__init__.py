@@ -1,0 +1,1 @@
+"""Reads logs into runs: one module for each format."""

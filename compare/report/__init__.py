@@ -1,0 +1,1 @@
+"""Writes the findings: as text, JSON, a plot and a page."""

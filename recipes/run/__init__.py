@@ -1,0 +1,1 @@
+"""One run of any experiment: its launch, its folder, and how it stops and resumes."""

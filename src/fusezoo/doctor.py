@@ -1,0 +1,109 @@
+"""fusezoo-doctor: which libraries loaded, which path each op takes, and whether it is right."""
+
+import argparse
+import platform
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import fusezoo
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _self_tests() -> dict[str, Callable[["Tensor", "Tensor"], "Tensor"]]:
+    """Each op as a function of a batch of matrices and a vector."""
+    from fusezoo import ops
+
+    def momentum(x: "Tensor", v: "Tensor") -> "Tensor":
+        param, velocity = x.detach().clone(), x.detach().cos()
+        ops.merged_momentum_([param], [x.detach().sin()], [velocity], 0.1, nesterov=True)
+        return (param + velocity) * x * v
+
+    return {
+        "layer_norm": lambda x, v: ops.layer_norm(x, v.shape, v, v),
+        "rms_norm": lambda x, v: ops.rms_norm(x, v.shape, v, 1e-5),
+        "residual_bias": lambda x, v: ops.residual_bias(x, x.sin(), v, alpha=0.5),
+        "residual_norm": lambda x, v: ops.residual_norm(x, x.sin(), v, v, v, p=0.1)[0],
+        "bias_gelu": ops.bias_gelu,
+        "dropout": lambda x, v: ops.dropout(x * v),
+        "det": lambda x, v: ops.det(x + v.diag()),
+        "slogdet": lambda x, v: ops.slogdet(x + v.diag())[1],
+        "merged_momentum_": momentum,
+    }
+
+
+def _examine(function: Callable[["Tensor", "Tensor"], "Tensor"], device: str) -> tuple[str, float]:
+    """The path that ran, and the relative error of values and gradients against float64."""
+    import torch
+
+    from fusezoo.ops._core import native
+
+    def run(dtype: torch.dtype) -> list[torch.Tensor]:
+        torch.manual_seed(0)
+        inputs = [t.to(device, dtype) for t in (torch.randn(40, 9, 9), torch.rand(9) + 9)]
+        output = function(*(tensor.requires_grad_() for tensor in inputs))
+        return [output, *torch.autograd.grad(output, inputs, torch.rand(output.shape).to(output))]
+
+    before = native.kernel_calls()
+    found = run(torch.float32)
+    path = "+".join(sorted({ran for _, ran in native.kernel_calls() - before})) or "reference"
+    with native.forced_backend("reference"):
+        expected = run(torch.float64)
+    errors = [(a - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)]
+    return path, torch.stack(errors).max().item()
+
+
+def _report() -> bool:
+    import torch
+
+    from fusezoo.ops._core import native
+
+    print(f"fusezoo {fusezoo.__version__}, torch {torch.__version__}, ", end="")
+    print(f"Python {platform.python_version()}, {platform.machine()}")
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    for name in ("cpu", "cuda"):
+        if name in native.libraries:
+            state = f"loaded from {native.libraries[name]._name}"
+        elif name in native.failures:
+            state = f"not loaded: {native.failures[name]}. {native.CURES[name]}"
+        else:
+            state = "not needed, as this torch has no CUDA"
+        print(f"{name.upper()} library: {state}")
+    print(f"CPU paths here: {', '.join(native.cpu_backends())}")
+    print(f"GPU: {torch.cuda.get_device_name() if 'cuda' in devices else 'none'}\n")
+
+    healthy = not any(device in native.failures for device in devices)
+    print(f"{'op':<18}{'device':<8}{'path':<11}self-test (float32 against float64)")
+    for device in devices:
+        for name, function in _self_tests().items():
+            try:
+                path, error = _examine(function, device)
+                passed = error < 1e-5 and path == native.backend(device)
+                verdict = f"{'ok' if passed else 'FAILED'}, error {error:.0e}"
+            except Exception as failure:  # of any kind, under a torch that we have not met
+                path, passed, verdict = "?", False, f"FAILED: {type(failure).__name__}: {failure}"
+            print(f"{name:<18}{device:<8}{path:<11}{verdict}")
+            healthy &= passed
+    return healthy
+
+
+def main() -> None:
+    argparse.ArgumentParser(
+        prog="fusezoo-doctor",
+        description=__doc__,
+        epilog="Exits 1 if a self-test fails, or a device here has no compiled kernels.",
+    ).parse_args()
+    # The report says the same, in its place.
+    warnings.filterwarnings("ignore", "fusezoo has no")
+    try:
+        healthy = _report()
+    except (RuntimeError, ValueError) as failure:
+        sys.exit(f"fusezoo-doctor: {failure}")
+    sys.exit(0 if healthy else 1)
+
+
+if __name__ == "__main__":
+    main()
