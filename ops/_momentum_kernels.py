@@ -30,9 +30,9 @@ _try_gradient_norm_ = _define("try_gradient_norm_", "Tensor(a!) norm, Tensor[] g
 _try_merged_momentum_ = _define(
     "try_merged_momentum_",
     "Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] velocities, Tensor(c!)[] masters, "
-    "int[] master_owners, float[] lrs, Tensor? device_lrs, float[] weight_decays, float momentum, "
-    "bool nesterov, float rescale_grad, float dampening, bool follow_params, float max_grad_norm, "
-    "Tensor? grad_norm, Tensor? grad_scale, Tensor? found_inf",
+    "int[] master_owners, float[] lrs, Tensor? device_lrs, float[] weight_decays, "
+    "bool follow_params, float rescale_grad, float max_grad_norm, Tensor? grad_norm, "
+    "Tensor? grad_scale, Tensor? found_inf, float momentum, float dampening, bool nesterov",
 )
 
 
@@ -94,15 +94,15 @@ def try_update_(batch: Batch, rule: Rule) -> bool:
         () if isinstance(lrs, Tensor) else lrs,
         lrs.to(device, torch.float64) if isinstance(lrs, Tensor) else None,
         weight_decays,
-        rule.momentum,
-        rule.nesterov,
-        rule.rescale_grad,
-        rule.dampening,
         rule.follow_params,
+        rule.rescale_grad,
         rule.max_grad_norm,
         None if rule.grad_norm is None else rule.grad_norm.to(device, torch.float64),
         None if rule.grad_scale is None else rule.grad_scale.to(device, torch.float32),
         None if rule.found_inf is None else rule.found_inf.to(device, torch.float32),
+        rule.momentum,
+        rule.dampening,
+        rule.nesterov,
     )
     if done:
         increment_version(written)

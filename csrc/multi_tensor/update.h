@@ -1,0 +1,75 @@
+// A whole CPU kernel for an optimizer, given its Step.
+#pragma once
+
+#include "cpu/memory.h"
+#include "multi_tensor/concatenation.h"
+#include "multi_tensor/step.h"
+
+namespace fusezoo::FUSEZOO_TARGET {
+
+template <template <class> class Step, class P, class G, class S, class Rule>
+void update_range(const UpdateArgs<Rule>& args, const UpdateTensor<Rule>& tensor, int64_t offset,
+                  int64_t count) {
+  using C = ComputeType<P>;
+  constexpr int kStates = Rule::kStates;
+  const Step<C> step = Step<C>::of(args.rule, tensor);
+  const C factor = grad_factor<C>(args.preparation);
+  const bool follow_params = args.preparation.follow_params;
+  P* const param = static_cast<P*>(tensor.param) + offset;
+  const G* const grad = static_cast<const G*>(tensor.grad) + offset;
+  float* const master = tensor.master ? tensor.master + offset : nullptr;
+  S* states[kStates];
+  for (int k = 0; k < kStates; ++k) {
+    states[k] = tensor.states[k] ? static_cast<S*>(tensor.states[k]) + offset : nullptr;
+  }
+
+  for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
+    prefetch_ahead(param + i);
+    prefetch_ahead(grad + i);
+    Vec<C> weight = load<C>(param + i, lanes), values[kStates] = {};
+    if constexpr (sizeof(P) == 2) {
+      if (master) {
+        prefetch_ahead(master + i);
+        const Vec<C> precise = load<C>(master + i, lanes);
+        if (follow_params) {
+          weight = decode(encode(precise, P{}), P{}) == weight ? precise : weight;
+        } else {
+          weight = precise;
+        }
+      }
+    }
+#pragma GCC unroll 4
+    for (int k = 0; k < kStates; ++k) {
+      if (!states[k]) continue;
+      prefetch_ahead(states[k] + i);
+      values[k] = load<C>(states[k] + i, lanes);
+    }
+    step.apply(weight, values, load<C>(grad + i, lanes) * factor);
+#pragma GCC unroll 4
+    for (int k = 0; k < kStates; ++k) {
+      if (states[k]) store(states[k] + i, values[k], lanes);
+    }
+    if constexpr (sizeof(P) == 2) {
+      if (master) store(master + i, weight, lanes);
+    }
+    store(param + i, weight, lanes);
+  });
+}
+
+template <template <class> class Step, class Rule>
+void update_tensors(Context& context, const UpdateArgs<Rule>& args) {
+  if (is_skipped(args.preparation)) return;
+  const Concatenation all(context, args.slot_count,
+                          [&](int64_t index) { return args.slots[index].tensor.count; });
+  parallel_for(all.blocks(), kGrainBlocks, [&](int64_t begin, int64_t end) {
+    all.visit(begin, end, [&](int64_t index, int64_t offset, int64_t count) {
+      const UpdateSlot<Rule>& slot = args.slots[index];
+      dispatch_update(slot.dtypes, [&](auto param, auto grad, auto state) {
+        update_range<Step, decltype(param), decltype(grad), decltype(state)>(args, slot.tensor,
+                                                                             offset, count);
+      });
+    });
+  });
+}
+
+}  // namespace fusezoo::FUSEZOO_TARGET
