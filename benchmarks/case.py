@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from fusezoo.layers import _onednn
+from fusezoo.ops import _matmul
 from fusezoo.ops._core import native
 
 OURS = "fusezoo"
@@ -51,8 +51,8 @@ def require_kernels() -> Iterator[None]:
 
 def fusion_alone(step: Callable[[], object]) -> dict[str, Callable[[], object]]:
     """Where fused blocks also change the library for matrix products, the step without that."""
-    without = mock.patch.object(_onednn, "IS_FASTER", False)(step)
-    return {FUSION_ALONE: without} if _onednn.IS_FASTER else {}
+    without = mock.patch.object(_matmul, "IS_FASTER", False)(step)
+    return {FUSION_ALONE: without} if _matmul.IS_FASTER else {}
 
 
 def forward_backward(

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from fusezoo import ops
-from fusezoo.layers import _onednn as onednn
 from fusezoo.layers._swap.leaves import Gelu, is_ordinary
 from fusezoo.layers.dropout import FusedDropout
 from fusezoo.layers.layer_norm import FusedLayerNorm
+from fusezoo.ops import _matmul
 from fusezoo.ops._core.paths import use_kernel
 
 _LINEAR = ("torch.nn.modules.linear", "Linear")
@@ -85,14 +85,14 @@ def _project(module: Any, input: Any) -> tuple[Tensor, Tensor | None]:
     if operands is None:
         return module(input), None
     weight, bias = operands
-    return onednn.fastest_linear(input, weight), bias
+    return _matmul.fastest_linear(input, weight), bias
 
 
 def call(module: Any, input: Any) -> Any:
     """`module(input)`"""
-    operands = _operands(module) if onednn.IS_FASTER and is_ordinary(input) else None
-    if operands is not None and onednn.suits(input, *operands):
-        return onednn.linear(input, *operands)
+    operands = _operands(module) if _matmul.IS_FASTER and is_ordinary(input) else None
+    if operands is not None and _matmul.suits(input, *operands):
+        return _matmul.linear(input, *operands)
     return module(input)
 
 

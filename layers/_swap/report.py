@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fusezoo.layers import _onednn as onednn
 from fusezoo.layers._swap.check import Check
 from fusezoo.layers._swap.errors import SwapError
 from fusezoo.layers._swap.retype import Change, class_of
+from fusezoo.ops import _matmul
 
 
 class SwapReport:
@@ -60,7 +60,7 @@ class SwapReport:
                 rows = [row[:3] + row[4:] for row in rows]
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        if onednn.IS_FASTER and any(change.match.absorbed for change in self._changes):
+        if _matmul.IS_FASTER and any(change.match.absorbed for change in self._changes):
             lines.append("On this CPU, blocks run their large float32 products on oneDNN, not MKL.")
         if self.check is not None:
             lines += _summary(self.check)

@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from fusezoo.layers import FusedDropout, FusedLayerNorm, FusedRMSNorm
-from fusezoo.layers._onednn import fastest_linear
 from fusezoo.ops import bias_gelu, residual_norm
+from fusezoo.ops._matmul import fastest_linear
 from fusezoo.recipes.gpt.model import NORM_EPS, Block, GPTSettings
 
 

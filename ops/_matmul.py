@@ -1,4 +1,4 @@
-"""The matrix products of fused blocks, on CPUs where torch's default library is the slow choice.
+"""The one choice of matrix library.
 
 torch sends float32 products to MKL, which on AMD processors with AVX-512 takes twice as long as the
 oneDNN that torch also carries.
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusezoo.ops._core import private
 from fusezoo.ops._core.paths import apply, needs_grad, use_backward_kernel, use_kernel
 
 # oneDNN generates code for each new shape. From these sizes up, even that first call breaks even.
@@ -24,9 +25,7 @@ def _is_faster_here() -> bool:
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
-        # Private, so a later torch may lack them.
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        and hasattr(torch._C, "_len_torch_dispatch_stack")
+        and private.onednn_linear is not None
     )
 
 
@@ -49,7 +48,7 @@ def suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         # FLOP counters and selective checkpointing look for torch's own product.
-        and torch._C._len_torch_dispatch_stack() == 0
+        and private.dispatch_modes() == 0
         and use_kernel(input, weight, bias)
     )
 
@@ -70,8 +69,8 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """`rows @ weight.T + bias`. The op has a slow path for weights that are dense in no order."""
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
     bias = None if bias is None else bias.contiguous()
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    return output
+    assert private.onednn_linear is not None
+    return private.onednn_linear(rows, weight, bias, "none", [], "")
 
 
 class _Linear(torch.autograd.Function):

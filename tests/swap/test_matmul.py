@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from fusezoo.layers import _onednn as onednn
+from fusezoo.ops import _matmul
 from tests.swap.models import assert_matches_float64, twins
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -18,11 +18,11 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture
 def products(monkeypatch):
     """Sends products of any size to oneDNN, and lists those that went."""
-    monkeypatch.setattr(onednn, "IS_FASTER", True)
+    monkeypatch.setattr(_matmul, "IS_FASTER", True)
     for limit in ("_MIN_MULTIPLY_ADDS", "_MIN_ROWS", "_MIN_FEATURES"):
-        monkeypatch.setattr(onednn, limit, 1)
-    calls, product = [], onednn._product
-    monkeypatch.setattr(onednn, "_product", lambda *args: calls.append(1) or product(*args))
+        monkeypatch.setattr(_matmul, limit, 1)
+    calls, product = [], _matmul._product
+    monkeypatch.setattr(_matmul, "_product", lambda *args: calls.append(1) or product(*args))
     return calls
 
 
@@ -39,9 +39,9 @@ def test_a_torch_without_the_private_op_keeps_its_own_products(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD"}, raising=False)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
-    assert onednn._is_faster_here()
-    monkeypatch.setattr(torch.ops, "mkldnn", object())
-    assert not onednn._is_faster_here()
+    assert _matmul._is_faster_here()
+    monkeypatch.setattr(_matmul.private, "onednn_linear", None)
+    assert not _matmul._is_faster_here()
 
 
 def laid_out(shape, layout):
@@ -63,7 +63,7 @@ def test_any_layout_and_any_set_of_gradients(sizes, layouts, wanted, create_grap
     shapes = [(2, rows, inputs), (outputs, inputs), (outputs,), (2, rows, outputs)]
     *operands, upstream = map(laid_out, shapes, layouts)
     leaves = [t.requires_grad_() for t, want in zip(operands, wanted, strict=True) if want]
-    actual = onednn.linear(*operands).mul_(2)
+    actual = _matmul.linear(*operands).mul_(2)
     exact = 2 * functional.linear(*(t.double() for t in operands)).float()
     torch.testing.assert_close(actual, exact, rtol=1e-5, atol=1e-4)
     gradients = [
@@ -80,7 +80,7 @@ def test_second_derivatives():
         (gradient,) = torch.autograd.grad(output.sin().sum(), input, create_graph=True)
         return torch.autograd.grad(gradient.square().sum(), (input, weight))
 
-    actual = penalty_gradient(onednn.linear(input, weight, None))
+    actual = penalty_gradient(_matmul.linear(input, weight, None))
     exact = penalty_gradient(input.double() @ weight.double().T)
     torch.testing.assert_close(actual, exact, rtol=1e-4, atol=1e-4)
 
