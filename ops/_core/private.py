@@ -119,3 +119,18 @@ def optimizer_is_observed(optimizer: torch.optim.Optimizer) -> bool:
         )
     except AttributeError:
         return True
+
+
+_saved_tensors_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
+
+
+def checkpoint_frame() -> tuple[Any, bool]:
+    """The non-reentrant checkpoint at work, or None, and whether this is its recomputation."""
+    hooks = _saved_tensors_hooks(True)
+    pack = hooks and getattr(hooks[0], "__wrapped__", hooks[0])
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint" or not pack.__closure__:
+        return None, False
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
