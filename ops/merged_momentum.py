@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from fusezoo.ops._core.native import define
 from fusezoo.ops._core.private import is_exporting
+from fusezoo.ops._core.schemas import define
 from fusezoo.ops._momentum_checks import finite, non_negative
 from fusezoo.ops._momentum_kernels import Batch
 from fusezoo.ops._momentum_update import update_
@@ -71,13 +71,12 @@ def merged_momentum_(
     )
 
 
-@define(
+_merged_momentum_ = define(
     "merged_momentum_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] velocities, "
     "Tensor(c!)[] masters, int[] master_owners, float[] lrs, Tensor? lr_tensor, "
-    "float[] weight_decays, float momentum, bool nesterov, float rescale_grad) -> ()"
+    "float[] weight_decays, float momentum, bool nesterov, float rescale_grad) -> ()",
+    lambda *_: None,
 )
-def _merged_momentum_(*_: object) -> None:
-    return None
 
 
 def _run(

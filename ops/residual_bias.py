@@ -1,81 +1,78 @@
 """A scaled residual and a bias, added in one pass."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusezoo.ops._core.checks import check_companion
-from fusezoo.ops._core.native import define
-from fusezoo.ops._core.paths import apply, needs_grad, use_backward_kernel, use_kernel
-from fusezoo.ops._fakes import dense_like
-from fusezoo.ops._residual import check_terms, checked_alpha, kernel_terms
+from fusezoo.ops._core import checks
+from fusezoo.ops._core.layouts import detour, needs_detour
+from fusezoo.ops._core.op import Op
+from fusezoo.ops._core.paths import needs_grad, use_kernel
+from fusezoo.ops._core.private import is_view
+from fusezoo.ops._core.schemas import define, dense_like
 from fusezoo.ops.reference import residual_bias as reference
 from fusezoo.ops.reference._precision import widened
 
-_TERMS = "Tensor input, Tensor residual, Tensor? bias, float alpha, Tensor? alpha_tensor"
+_OP = "residual_bias"
+_ALPHA = "float alpha, Tensor? alpha_tensor"
+_TERMS = f"Tensor input, Tensor residual, Tensor? bias, {_ALPHA}"
 
-
-@define(f"residual_bias_forward({_TERMS}) -> Tensor")
-def _forward(_input: Tensor, residual: Tensor, *_: Any) -> Tensor | None:
-    return dense_like(residual)
-
-
-@define(f"residual_bias_into(Tensor(a!) output, {_TERMS}) -> ()")
-def _forward_into(*_: Any) -> None:
-    return None
-
-
-@define(
-    "residual_bias_backward(Tensor grad_output, Tensor? residual, Tensor? bias, float alpha, "
-    "Tensor? alpha_tensor, bool want_residual) -> (Tensor, Tensor, Tensor)"
-)
-def _backward(
-    dy: Tensor, residual: Tensor | None, bias: Tensor | None, _a: float, _t: object, want: bool
-) -> tuple[Tensor | None, ...]:
-    by_column = dy.new_empty(dy.shape[-1:] or (1,), dtype=torch.float64)
-    return (
-        dense_like(dy if want else None),
+_add = define(f"residual_bias_forward({_TERMS}) -> Tensor", lambda _x, r, *_: dense_like(r))
+_add_into = define(f"residual_bias_into(Tensor(a!) output, {_TERMS}) -> ()", lambda *_: None)
+_gradients = define(
+    f"residual_bias_backward(Tensor grad_output, Tensor? residual, Tensor? bias, {_ALPHA}, "
+    "bool want_residual) -> (Tensor, Tensor, Tensor)",
+    lambda dy, residual, bias, _alpha, _tensor, want_residual: (
+        dense_like(dy if want_residual else None),
         dense_like(bias),
-        None if residual is None else by_column,
-    )
+        None if residual is None else dy.new_empty(dy.shape[-1:] or (1,), dtype=torch.float64),
+    ),
+)
 
 
-class _ResidualBias(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        residual: Tensor,
-        bias: Tensor | None,
-        alpha: float,
-        alpha_tensor: Tensor | None,
-    ) -> Any:
-        learns_alpha = alpha_tensor is not None and alpha_tensor.requires_grad
-        learns_bias = bias is not None and bias.requires_grad
-        ctx.save_for_backward(
-            residual if learns_alpha else None, bias if learns_bias else None, alpha_tensor
-        )
-        ctx.alpha = alpha
-        ctx.scales = residual.requires_grad and (alpha != 1 or alpha_tensor is not None)
-        return _forward(input, residual, bias, alpha, alpha_tensor)
+def _forward(input: Tensor, residual: Tensor, bias: Any, alpha_tensor: Any, alpha: float) -> Any:
+    learns_alpha = alpha_tensor is not None and alpha_tensor.requires_grad
+    learns_bias = bias is not None and bias.requires_grad
+    saved = (residual if learns_alpha else None, bias if learns_bias else None, alpha_tensor)
+    scales = residual.requires_grad and (alpha != 1 or alpha_tensor is not None)
+    return _add(input, residual, bias, alpha, alpha_tensor), saved, (alpha, scales)
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        residual, bias, alpha_tensor = ctx.saved_tensors
-        if residual is None and bias is None and not ctx.scales:
-            return dy, dy, None, None, None
-        if use_backward_kernel(dy):
-            scaled, grad_bias, products = _backward(
-                dy, residual, bias, ctx.alpha, alpha_tensor, ctx.scales
-            )
-        else:
-            wide = widened(dy)
-            scaled = wide * (ctx.alpha if alpha_tensor is None else alpha_tensor)
-            grad_bias = None if bias is None else wide.sum_to_size(bias.shape)
-            products = None if residual is None else wide * residual
-        grad_alpha = None if residual is None else products.sum()
-        return dy, scaled if ctx.scales else dy, grad_bias, None, grad_alpha
+
+def _backward(dy: Tensor, residual: Any, bias: Any, tensor: Any, alpha: float, scales: bool) -> Any:
+    if residual is None and bias is None and not scales:
+        return dy, dy, None, None
+    scaled, grad_bias, products = _gradients(dy, residual, bias, alpha, tensor, scales)
+    return dy, scaled if scales else dy, grad_bias, None if residual is None else products.sum()
+
+
+def _graph_backward(
+    dy: Tensor, residual: Any, bias: Any, tensor: Any, alpha: float, scales: bool
+) -> Any:
+    scaled = widened(dy) * (alpha if tensor is None else tensor) if scales else dy
+    grad_bias = None if bias is None else widened(dy).sum_to_size(bias.shape)
+    return dy, scaled, grad_bias, None if residual is None else (widened(dy) * residual).sum()
+
+
+def _stand_in(
+    input: Tensor, residual: Tensor, bias: Any, alpha_tensor: Any, alpha: float
+) -> Tensor:
+    if alpha_tensor is not None:
+        residual = (residual * alpha_tensor).to(residual.dtype)
+    total = input.add(residual, alpha=alpha)
+    return total if bias is None else total.add_(bias)
+
+
+_RESIDUAL_BIAS = Op(
+    "ResidualBias",
+    lambda x, r, b, tensor, a: reference.residual_bias(x, r, b, a if tensor is None else tensor),
+    kernel=lambda x, r, b, tensor, alpha: _add(x, r, b, alpha, tensor),
+    forward=_forward,
+    backward=_backward,
+    graph_backward=_graph_backward,
+    stand_in=_stand_in,
+)
 
 
 def residual_bias(
@@ -93,48 +90,61 @@ def residual_bias(
         output: a buffer to fill and return, which may be `input` or `residual`.
         alpha: a number, None for 1, or a tensor of one element, which gets its gradient.
     """
-    check_terms("residual_bias", input, residual, bias)
-    alpha = checked_alpha("residual_bias", alpha, input)
+    if needs_detour(input, residual, bias, output, alpha):
+        return detour(residual_bias, input, residual, bias, output, alpha)
+    input, residual, alpha = checked_terms(_OP, input, residual, alpha)
+    if bias is not None:
+        checks.check_companion(_OP, "bias", bias, checks.row_shape(_OP, input.shape), input.device)
+    alpha_tensor = None
+    if isinstance(alpha, Tensor):
+        # A copy, so that a buffer that holds alpha can be filled safely. MPS has no float64.
+        dtype = torch.float32 if alpha.is_mps else torch.float64
+        alpha_tensor, alpha = alpha.to(dtype, copy=True), 1.0
     if output is None:
-        return _sum(input, residual, bias, alpha)
-    _check_output(output, input, residual)
-    alpha_tensor = alpha if isinstance(alpha, Tensor) else None
-    others = (residual, bias, alpha_tensor, output)
+        return _RESIDUAL_BIAS.run((input, residual, bias, alpha_tensor), (alpha,))
+
+    checks.check_companion(_OP, "output", output, input.shape, input.device)
+    if output.dtype is not residual.dtype:
+        raise TypeError(f"{_OP}: output must have dtype {residual.dtype}, got {output.dtype}")
+    tensors = (input, residual, bias, alpha_tensor, output)
     compiling = torch.compiler.is_compiling()
-    if needs_grad(input, *others) or compiling or not use_kernel(input, *others):
-        # Alpha's gradient needs the residual as it was before the buffer is filled.
-        total = _sum(input, residual.clone() if needs_grad(alpha_tensor) else residual, bias, alpha)
-        if not compiling and output.grad_fn and torch.is_grad_enabled() and not output._is_view():
-            # A reused buffer must not keep the graph of its last use, which is freed by now.
+    is_direct = not (compiling or needs_grad(*tensors)) and use_kernel(*tensors)
+    if is_direct and _can_fill_directly(output, input, residual, bias):
+        _add_into(output, input, residual, bias, alpha, alpha_tensor)
+        torch.autograd.graph.increment_version(output)
+        return output
+    if needs_grad(alpha_tensor):
+        residual = residual.clone()  # alpha's gradient needs it as it was before the filling
+    total = _RESIDUAL_BIAS.run((input, residual, bias, alpha_tensor), (alpha,))
+    if not compiling and output.grad_fn and torch.is_grad_enabled() and not is_view(output):
+        # A reused buffer must not keep the graph of its last use, which is freed by now.
+        with suppress(RuntimeError):  # a view that torch did not own up to
             output.detach_()
-        return output.copy_(total)
-    if not _can_fill_directly(output, input, residual, bias):
-        return output.copy_(_sum(input, residual, bias, alpha))
-    _forward_into(output, *kernel_terms(input, residual), bias, *_kernel_alpha(alpha))
-    torch.autograd.graph.increment_version(output)
-    return output
+    return output.copy_(total)
 
 
-def _kernel_alpha(alpha: float | Tensor) -> tuple[float, Tensor | None]:
-    # A copy, so that a buffer that holds alpha can be filled safely.
-    return (1.0, alpha.to(torch.float64, copy=True)) if isinstance(alpha, Tensor) else (alpha, None)
+def checked_terms(
+    op: str, input: Tensor, residual: Tensor, alpha: float | Tensor | None
+) -> tuple[Tensor, Tensor, float | Tensor]:
+    """The terms, widened exactly to a pair that has a kernel: alike, or 16 bits and float32.
 
-
-def _sum(input: Tensor, residual: Tensor, bias: Tensor | None, alpha: float | Tensor) -> Tensor:
-    alpha_tensor = alpha if isinstance(alpha, Tensor) else None
-    if not use_kernel(input, residual, bias, alpha_tensor):
-        return reference.residual_bias(input, residual, bias, alpha)
-    args = (*kernel_terms(input, residual), bias, *_kernel_alpha(alpha))
-    tracked = needs_grad(input, residual, bias, alpha_tensor)
-    total: Tensor = apply(_ResidualBias, *args) if tracked else _forward(*args)
-    return total
-
-
-def _check_output(output: Tensor, input: Tensor, residual: Tensor) -> None:
-    check_companion("residual_bias", "output", output, input.shape, input)
-    dtype = torch.promote_types(input.dtype, residual.dtype)
-    if output.dtype is not dtype:
-        raise TypeError(f"residual_bias: output must have dtype {dtype}, got {output.dtype}")
+    Alpha comes back as a float, or as a 0-d tensor on the input's device.
+    """
+    checks.check_float_tensor(op, "input", input)
+    if input.is_nested or getattr(residual, "is_nested", True):
+        checks.check_float_tensor(op, "residual", residual)
+        raise TypeError(f"{op}: input and residual must be dense tensors, got a nested one")
+    checks.check_companion(op, "residual", residual, input.shape, input.device)
+    if input.dtype is not residual.dtype:
+        dtype = torch.promote_types(input.dtype, residual.dtype)
+        input, residual = input if dtype is torch.float32 else input.to(dtype), residual.to(dtype)
+    if not isinstance(alpha, Tensor):
+        return input, residual, 1.0 if alpha is None else checks.check_number(op, "alpha", alpha)
+    if alpha.numel() != 1:
+        raise ValueError(f"{op}: alpha must hold one element, got shape {tuple(alpha.shape)}")
+    if alpha.is_complex():
+        raise TypeError(f"{op}: alpha must be real, got {alpha.dtype}")
+    return input, residual, alpha.reshape(()).to(input.device)
 
 
 def _can_fill_directly(output: Tensor, *sources: Tensor | None) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusezoo.ops._core.checks import check_number
+from fusezoo.ops._core.layouts import detour, needs_detour
 from fusezoo.ops._norm import norm
 
 
@@ -25,6 +26,8 @@ def rms_norm(
         eps: by default, as in torch, the machine epsilon of float32, or of float64 for that dtype.
         weight_offset: 1 for zero-centred weights. It is added in float32 or wider.
     """
+    if needs_detour(input, weight):
+        return detour(rms_norm, input, normalized_shape, weight, eps, weight_offset=weight_offset)
     if eps is None:
         eps = 2.0**-52 if getattr(input, "dtype", None) is torch.float64 else 2.0**-23
     eps = check_number("rms_norm", "eps", eps, 0.0)

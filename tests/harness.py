@@ -121,6 +121,7 @@ def assert_rounded(found, expected, compute=None, scale=None):
 def run(op, inputs, grads=None):
     """Outputs and then gradients, and the incoming gradients that were used."""
     outputs = op(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     if grads is None:
         grads = [torch.randn(out.shape).to(out.device, out.dtype) for out in outputs]
     return [*outputs, *torch.autograd.grad(outputs, inputs, grads)], grads

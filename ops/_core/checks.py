@@ -1,10 +1,10 @@
 """Argument checks that name the op, the argument, what came and what was expected."""
 
-import math
+from math import inf
 from numbers import Integral, Real
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -13,34 +13,37 @@ def check_float_tensor(op: str, name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{op}: {name} must be a Tensor, got {type(value).__name__}")
     if value.dtype not in FLOAT_DTYPES:
+        if value.is_quantized:
+            raise TypeError(
+                f"{op}: {name} is quantized ({value.dtype}), and fused ops take floats. Call "
+                "undo() on swap's report before you quantize the model"
+            )
         raise TypeError(
             f"{op}: {name} must be float16, bfloat16, float32 or float64, got {value.dtype}"
         )
-    if value.layout is not torch.strided and not value.is_nested:
+    if value.layout is not strided and not value.is_nested:
         raise TypeError(f"{op}: {name} must be a dense tensor, got layout {value.layout}")
 
 
 def check_companion(
-    op: str, name: str, value: Tensor | None, shape: tuple[int, ...], input: Tensor
+    op: str, name: str, value: Tensor | None, shape: tuple[int, ...], device: torch.device
 ) -> None:
-    """Checks a tensor that goes with `input`, if it is there."""
+    """Checks a tensor that goes with the input, if it is there."""
     if value is None:
         return
-    check_float_tensor(op, name, value)
+    if not (isinstance(value, Tensor) and value.dtype in FLOAT_DTYPES and value.layout is strided):
+        check_float_tensor(op, name, value)
     if value.shape != shape:
         raise ValueError(f"{op}: {name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
-    if not (value.is_cpu and input.is_cpu) and value.device != input.device:
-        raise ValueError(
-            f"{op}: {name} must be on the input's device {input.device}, got {value.device}"
-        )
+    if value.device != device:
+        raise ValueError(f"{op}: {name} must be on the input's device {device}, got {value.device}")
 
 
-def check_column_parameter(op: str, name: str, value: Tensor | None, input: Tensor) -> None:
-    """Checks a tensor that has one element for each column of `input`, if it is there."""
-    if value is not None:
-        if input.dim() == 0:
-            raise ValueError(f"{op}: with a {name}, input must have a dimension, got shape ()")
-        check_companion(op, name, value, (input.shape[-1],), input)
+def row_shape(op: str, shape: tuple[int, ...]) -> tuple[int]:
+    """The shape of a parameter that has one element for each column of the input."""
+    if not shape:
+        raise ValueError(f"{op}: input must have a dimension, got shape ()")
+    return (shape[-1],)
 
 
 def check_choice(op: str, name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -55,16 +58,17 @@ def check_size(op: str, name: str, value: object) -> None:
         raise ValueError(f"{op}: {name} must be at least 1, got {value}")
 
 
-def check_number(
-    op: str, name: str, value: object, low: float = -math.inf, high: float = math.inf
-) -> float:
+def check_number(op: str, name: str, value: object, low: float = -inf, high: float = inf) -> float:
     """Returns `value` as a float, if it is finite and within the bounds."""
     if not isinstance(value, (float, int, Real)):
-        raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
+        # torch's functions take a constant 0-d tensor for a number.
+        if not isinstance(value, Tensor) or value.dim() or value.requires_grad:
+            raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
+        return check_number(op, name, value.item(), low, high)
     number = float(value)
-    if not (low <= number <= high and -math.inf < number < math.inf):
-        bounds = f" between {low:g} and {high:g}" if high < math.inf else f" of at least {low:g}"
+    if not (low <= number <= high and -inf < number < inf):
+        bounds = f" between {low:g} and {high:g}" if high < inf else f" of at least {low:g}"
         raise ValueError(
-            f"{op}: {name} must be a finite number{bounds if low > -math.inf else ''}, got {value}"
+            f"{op}: {name} must be a finite number{bounds if low > -inf else ''}, got {value}"
         )
     return number

@@ -1,13 +1,12 @@
-"""Loads the compiled libraries, declares their ops, and keeps track of the backend in force."""
+"""Loads the compiled libraries, and keeps track of the backend in force."""
 
 import ctypes
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,27 +17,13 @@ CURES = {
     "cuda": "Reinstall fusezoo with nvcc on PATH and FUSEZOO_CUDA=1 (add --no-cache-dir to pip).",
 }
 
-_schemas = torch.library.Library("fusezoo", "FRAGMENT")
-
 libraries: dict[str, ctypes.CDLL] = {}
 failures: dict[str, str] = {}  # why a library did not load
 _warned: set[str] = set()
 
 # The backend of each device type whose kernels are in use.
 active: dict[str, str] = {}
-_forced_reference = False
-
-
-def define(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Declares `torch.ops.fusezoo.<schema>`. Decorates its fake kernel, and gives the op."""
-
-    def register(fake: Callable[..., Any]) -> Callable[..., Any]:
-        name = _schemas.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        torch.library.register_fake(f"fusezoo::{name}", fake, lib=_schemas)
-        op: Callable[..., Any] = getattr(torch.ops.fusezoo, name).default
-        return op
-
-    return register
+forced_reference = False
 
 
 def load(name: str, path: Path) -> None:
@@ -69,7 +54,7 @@ def cpu_backends() -> tuple[str, ...]:
 
 
 def _select(name: str | None) -> None:
-    global _forced_reference
+    global forced_reference
     available = cpu_backends()
     if name is not None and name not in available:
         cause = f" ({failures['cpu']})" if "cpu" in failures else ""
@@ -77,19 +62,19 @@ def _select(name: str | None) -> None:
         raise kind(
             f"FUSEZOO_BACKEND={name} is not available{cause}: choose from {', '.join(available)}"
         )
-    _forced_reference = name == "reference"
+    forced_reference = name == "reference"
     active.clear()
-    if "cpu" in libraries and not _forced_reference:
+    if "cpu" in libraries and not forced_reference:
         active["cpu"] = name or available[-1]
         libraries["cpu"].fusezoo_set_isa(_ISAS.index(active["cpu"]))
-    if "cuda" in libraries and not _forced_reference:
+    if "cuda" in libraries and not forced_reference:
         active["cuda"] = "cuda"
 
 
 @contextmanager
 def forced_backend(name: str) -> Iterator[None]:
     """Acts as FUSEZOO_BACKEND=name for a while, in every thread."""
-    before = "reference" if _forced_reference else active.get("cpu")
+    before = "reference" if forced_reference else active.get("cpu")
     _select(name)
     try:
         yield
@@ -98,7 +83,7 @@ def forced_backend(name: str) -> Iterator[None]:
 
 
 def warn_if_missing(device_type: str) -> None:
-    if device_type in failures and device_type not in _warned and not _forced_reference:
+    if device_type in failures and device_type not in _warned and not forced_reference:
         _warned.add(device_type)
         warnings.warn(
             f"fusezoo has no {device_type.upper()} kernels and uses slower plain torch ops: "

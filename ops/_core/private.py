@@ -11,7 +11,7 @@ from functools import reduce
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, compiler, nn
 from torch.autograd import forward_ad, profiler
 
 
@@ -23,14 +23,15 @@ _transforms_active = _find("_C._are_functorch_transforms_active", lambda: True)
 _tracing_state = _find("_C._get_tracing_state", _find("jit.is_tracing"))
 _has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 _set_forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled")
+_HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _modules = nn.modules.module
 _optimizers = sys.modules["torch.optim.optimizer"]  # torch.optim deletes the attribute
 # Old releases answer is_exporting() with True under torch.compile too. New ones have no such flag.
-_READS_EXPORT_FLAG = torch.__version__ < "2.13" and hasattr(torch.compiler, "_is_exporting_flag")
+_READS_EXPORT_FLAG = torch.__version__ < "2.14" and hasattr(compiler, "_is_exporting_flag")
 
 dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 1)
 # torch.compiler.disable, without importing the compiler until the function is called.
-disable_dynamo = _find("_disable_dynamo", torch.compiler.disable)
+disable_dynamo = _find("_disable_dynamo", compiler.disable)
 is_view: Callable[[Tensor], bool] = _find("Tensor._is_view", lambda _: False)
 onednn_linear: Callable[..., Tensor] | None = _find("ops.mkldnn._linear_pointwise")
 safe_softmax: Callable[[Tensor, int], Tensor] = _find("ops.aten._safe_softmax") or (
@@ -40,19 +41,29 @@ safe_softmax: Callable[[Tensor, int], Tensor] = _find("ops.aten._safe_softmax") 
 
 def is_exporting() -> bool:
     """Whether a graph is being recorded that has to run without fusezoo."""
-    compiler = torch.compiler
     exporting = compiler._is_exporting_flag if _READS_EXPORT_FLAG else compiler.is_exporting()
     return exporting or bool(_tracing_state())
 
 
-def is_transformed() -> bool:
-    """Whether forward AD or a torch.func transform may be at work."""
-    return bool(_transforms_active() or getattr(forward_ad, "_current_level", 0) >= 0)
+def is_intercepted() -> Any:
+    """Whether forward AD, a torch.func transform or an exporter may be at work."""
+    return (
+        _transforms_active()
+        or not _HAS_DUAL_LEVEL
+        or forward_ad._current_level >= 0
+        or (compiler._is_exporting_flag if _READS_EXPORT_FLAG else compiler.is_exporting())
+        or _tracing_state()
+    )
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, less its checks for torch.func."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def bare_call(op: Callable[..., Any]) -> Callable[..., Any]:
+    """A torch.ops overload, less its Python wrapper."""
+    return getattr(op, "_op", op)
 
 
 def forward_mode_on() -> AbstractContextManager[Any]:
@@ -67,7 +78,7 @@ def forward_mode_on() -> AbstractContextManager[Any]:
 
 def opaque_to_dynamo(function: Callable[..., Any]) -> Any:
     """While compiling: `function` as a node that Dynamo does not look into, or as a graph break."""
-    return getattr(torch._dynamo, "nonstrict_trace", torch.compiler.disable)(function)
+    return getattr(torch._dynamo, "nonstrict_trace", compiler.disable)(function)
 
 
 def autocast_devices(op: str) -> dict[str, bool]:

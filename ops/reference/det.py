@@ -2,7 +2,7 @@
 
 torch's LU does the work. A matrix whose pivots show that it is singular, or that something may
 have overflowed or underflowed, is done again on a slow path. These functions give values only:
-ops/_det_derivatives.py differentiates them.
+ops/det/derivatives.py differentiates them.
 """
 
 import math

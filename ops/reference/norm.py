@@ -49,4 +49,4 @@ def norm(
         y = y * (scale + weight_offset if weight_offset else scale)
     if bias is not None:
         y = y + bias.to(x.dtype)
-    return y.to(input.dtype)
+    return y.to(input.dtype).contiguous()  # as the kernels and torch leave it

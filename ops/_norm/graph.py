@@ -4,17 +4,20 @@ A Laplacian, as in variational Monte Carlo, spends much of its time here.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusezoo.ops._core.op import reference_gradients
 from fusezoo.ops._core.paths import apply, use_backward_kernel, use_kernel
-from fusezoo.ops._norm_kernels import norm_backward, norm_forward
+from fusezoo.ops._norm.kernels import norm_backward, norm_forward
+from fusezoo.ops.reference import norm as reference
 from fusezoo.ops.reference._precision import widened
 
 
-def is_ordinary(grad_output: Tensor, statistics: Tensor, dims: int) -> bool:
+def _is_ordinary(grad_output: Tensor, statistics: Tensor, dims: int) -> bool:
     """Whether no row took the slow path. Asking would stall a GPU, so there the answer is no."""
     if not (grad_output.is_cpu and grad_output.numel() and use_kernel(grad_output)):
         return False
@@ -51,17 +54,13 @@ def _input_gradient(grad: Tensor, y: Tensor, reciprocal: Tensor, rms: bool) -> T
     return (centred + y * negated_mean(centred * y)) * reciprocal
 
 
-def differentiable_gradients(
-    grad_output: Tensor,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    dims: int,
-    weight_offset: float,
-    eps: float,
-    rms: bool,
-) -> tuple[Tensor | None, ...]:
-    """The gradients of input, weight and bias, where `is_ordinary` holds."""
+def graph_backward(
+    grad_output: Tensor, input: Tensor, statistics: Tensor, weight: Any, bias: Any, *settings: Any
+) -> Sequence[Tensor | None]:
+    """The gradients of input, weight and bias."""
+    dims, weight_offset, eps, rms = settings
+    if not _is_ordinary(grad_output, statistics, dims):
+        return reference_gradients(reference.norm, (input, weight, bias), settings, grad_output)
     rows, grad = (widened(x).reshape(-1, x.shape[-dims:].numel()) for x in (input, grad_output))
     y, reciprocal = apply(_Standardized, rows, eps, rms)
     grad_weight = grad_bias = None

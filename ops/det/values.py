@@ -9,54 +9,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusezoo.ops._core.native import define
-from fusezoo.ops._core.paths import use_kernel
+from fusezoo.ops._core.paths import device_type, use_kernel
+from fusezoo.ops._core.schemas import define, dense_like
 from fusezoo.ops.reference import det as reference
 
 _KERNEL_DTYPES = (torch.float32, torch.float64)
 _MAX_CPU_ORDER, _MAX_CUDA_ORDER = 64, 32
 # How many copies of its input a higher derivative holds at once.
 _ROWS_AT_ONCE = 16
-
-
-@define("det_forward(Tensor input) -> Tensor")
-def _det_kernel(input: Tensor) -> Tensor:
-    return input.new_empty(input.shape[:-2])
-
-
-@define("slogdet_forward(Tensor input) -> (Tensor, Tensor)")
-def _slogdet_kernel(input: Tensor) -> tuple[Tensor, Tensor]:
-    return input.new_empty(input.shape[:-2]), input.new_empty(input.shape[:-2])
-
-
-@define("det_backward(Tensor input, Tensor weight, bool log) -> Tensor")
-def _gradient_kernel(input: Tensor, weight: Tensor, log: bool) -> Tensor:
-    return input.new_empty(input.shape)
-
-
-@define("det_lu(Tensor input) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
-def _factor(input: Tensor) -> tuple[Tensor, ...]:
-    batch = input.shape[:-2]
-    return (
-        input.new_empty(input.shape).mT,
-        input.new_empty(input.shape[:-1], dtype=torch.int32),
-        input.new_empty(batch, dtype=torch.bool),
-        input.new_empty(batch),
-        input.new_empty(batch, dtype=input.dtype.to_real()),
-    )
-
-
-@define(
-    "det_lu_backward(Tensor input, Tensor weight, bool log, Tensor lu, Tensor pivots, "
-    "Tensor trusted, Tensor mantissa, Tensor exponent) -> Tensor"
-)
-def _gradient_from_factors(input: Tensor, weight: Tensor, log: bool, *factors: Tensor) -> Tensor:
-    return input.new_empty(input.shape)
-
-
-@define("det_hessian_product(Tensor input, Tensor weight, Tensor direction) -> Tensor")
-def _hessian_product(input: Tensor, weight: Tensor, direction: Tensor) -> Tensor:
-    return input.new_empty(input.shape)
 
 
 def _has_kernel(input: Tensor, weight: Tensor | None = None) -> bool:
@@ -130,7 +90,7 @@ def _with_rows(matrices: Tensor, rows: Tensor, start: int) -> Tensor:
 
 
 def under_autocast(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+    return not tensor.is_meta and torch.is_autocast_enabled(device_type(tensor))
 
 
 def sandwich(left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
@@ -157,16 +117,45 @@ def _checked_hessian_product(input: Tensor, weight: Tensor, direction: Tensor) -
     return result
 
 
+def _fake_factors(input: Tensor) -> tuple[Tensor, ...]:
+    batch = input.shape[:-2]
+    return (
+        input.new_empty(input.shape).mT,
+        input.new_empty(input.shape[:-1], dtype=torch.int32),
+        input.new_empty(batch, dtype=torch.bool),
+        input.new_empty(batch),
+        input.new_empty(batch, dtype=input.dtype.to_real()),
+    )
+
+
 def _reference_factor(input: Tensor) -> tuple[Tensor, ...]:
     lu, *others = reference.factor(input)
     return lu, *(other.contiguous() for other in others)
 
 
-def _reference_gradient(input: Tensor, weight: Tensor, log: bool, *factors: Tensor) -> Tensor:
-    return reference.gradient(input, reference.Factors(*factors), weight, log).contiguous()
-
-
-_implementations = torch.library.Library("fusezoo", "IMPL", "CompositeExplicitAutograd")
-_implementations.impl("det_lu", _reference_factor)
-_implementations.impl("det_lu_backward", _reference_gradient)
-_implementations.impl("det_hessian_product", _checked_hessian_product)
+_det_kernel = define("det_forward(Tensor input) -> Tensor", lambda x: x.new_empty(x.shape[:-2]))
+_slogdet_kernel = define(
+    "slogdet_forward(Tensor input) -> (Tensor, Tensor)",
+    lambda x: (x.new_empty(x.shape[:-2]), x.new_empty(x.shape[:-2])),
+)
+_gradient_kernel = define(
+    "det_backward(Tensor input, Tensor weight, bool log) -> Tensor", lambda x, *_: dense_like(x)
+)
+_factor = define(
+    "det_lu(Tensor input) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _fake_factors,
+    _reference_factor,
+)
+_gradient_from_factors = define(
+    "det_lu_backward(Tensor input, Tensor weight, bool log, Tensor lu, Tensor pivots, "
+    "Tensor trusted, Tensor mantissa, Tensor exponent) -> Tensor",
+    lambda x, *_: dense_like(x),
+    lambda x, weight, log, *lu: reference.gradient(
+        x, reference.Factors(*lu), weight, log
+    ).contiguous(),
+)
+_hessian_product = define(
+    "det_hessian_product(Tensor input, Tensor weight, Tensor direction) -> Tensor",
+    lambda x, *_: dense_like(x),
+    _checked_hessian_product,
+)

@@ -4,12 +4,13 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from fusezoo.ops import _det_derivatives as derivatives
-from fusezoo.ops import _det_values as values
 from fusezoo.ops._core.checks import check_choice
-from fusezoo.ops._core.paths import apply, needs_grad
-from fusezoo.ops._core.private import is_exporting, is_transformed
+from fusezoo.ops._core.layouts import detour
+from fusezoo.ops._core.op import Op
+from fusezoo.ops._core.private import is_exporting, is_intercepted, opaque_to_dynamo
+from fusezoo.ops.det import derivatives, values
 
 __all__ = ["det", "slogdet"]
 
@@ -40,12 +41,14 @@ def det(input: Tensor, *, singular_grad: SingularGrad = "exact") -> Tensor:
     zeros there instead, as torch.linalg.det and PaddlePaddle do. 16-bit input is computed in
     float32; the result has the input's dtype, except under autocast, where it stays float32.
     """
+    if isinstance(input, Proxy):
+        return detour(det, input, singular_grad=singular_grad)
     matrices = _checked("det", input)
     if singular_grad != "exact":
         check_choice("det", "singular_grad", singular_grad, get_args(SingularGrad))
         singular = slogdet(matrices.detach()).sign == 0
         matrices = torch.where(singular[..., None, None], matrices.detach(), matrices)
-    result = _evaluate(matrices, False)[0]
+    result = _DET.run((matrices,)) if matrices.shape[-1] else matrices.sum((-2, -1)) + 1
     return result if result.dtype is input.dtype else round_like(result, input)
 
 
@@ -55,7 +58,13 @@ def slogdet(input: Tensor) -> SlogDetResult:
     A singular matrix gives (0, -inf), and a gradient of NaN unless the upstream gradient is 0.
     The sign of a complex determinant is its phase. Dtypes are as for det.
     """
-    sign, logabsdet = _evaluate(_checked("slogdet", input), True)
+    if isinstance(input, Proxy):
+        return detour(slogdet, input)
+    matrices = _checked("slogdet", input)
+    if matrices.shape[-1]:
+        sign, logabsdet = _SLOGDET.run((matrices,))
+    else:
+        sign, logabsdet = det(matrices), matrices.sum((-2, -1)).real
     if sign.dtype is input.dtype:
         return SlogDetResult(sign, logabsdet)
     return SlogDetResult(round_like(sign, input), round_like(logabsdet, input))
@@ -88,27 +97,15 @@ def _checked(op: str, input: Tensor) -> Tensor:
     return input if dtype is input.dtype else input.to(dtype)
 
 
-def _evaluate(input: Tensor, log: bool) -> tuple[Tensor, ...]:
-    """(det,), or with `log` (sign, logabsdet)."""
-    if input.shape[-1] == 0:
-        zero = input.sum((-2, -1))
-        return (zero + 1, zero.real) if log else (zero + 1,)
+def _reference(input: Tensor, log: bool) -> Any:
     if is_exporting():
         # An exported graph holds torch's own op, and float64 lends it the range it lacks. ONNX
         # Runtime has a determinant for float32 alone.
         least = torch.float32 if torch.onnx.is_in_onnx_export() else torch.float64
         wide = input.to(torch.promote_types(input.dtype, least))
-        return tuple(torch.linalg.slogdet(wide)) if log else (torch.linalg.det(wide),)
-    result: Any
-    if is_transformed():
-        # Dynamo ignores or refuses the jvp of a Function, so it must not look inside.
-        compiling = torch.compiler.is_compiling()
-        result = (torch._dynamo.nonstrict_trace(_by_rule) if compiling else _by_rule)(input, log)
-    elif needs_grad(input):
-        result = apply(_SlogDet if log else _Det, input)
-    else:
-        result = (values.slogdet if log else values.det)(input)[0]
-    return tuple(result) if log else (result,)
+        return torch.linalg.slogdet(wide) if log else torch.linalg.det(wide)
+    # Dynamo ignores or refuses the jvp of a Function, so it must not look inside.
+    return (opaque_to_dynamo(_by_rule) if torch.compiler.is_compiling() else _by_rule)(input, log)
 
 
 def _by_rule(input: Tensor, log: bool) -> Any:
@@ -116,39 +113,37 @@ def _by_rule(input: Tensor, log: bool) -> Any:
     return rule.apply(input)
 
 
-def _is_final_derivative() -> bool:
-    return torch.compiler.is_compiling() or not (torch.is_grad_enabled() or is_transformed())
+def _det_forward(input: Tensor) -> Any:
+    result, factors = values.det(input)
+    return result, (input, *factors), ()
 
 
-# These two serve plain training: they cost less than the general rules, and keep the LU factors.
+def _slogdet_forward(input: Tensor) -> Any:
+    result, factors = values.slogdet(input)
+    return result, (input, result[0], *factors), ()
 
 
-class _Det(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor) -> Tensor:
-        result, factors = values.det(input)
-        ctx.save_for_backward(input, *factors)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        input, *factors = ctx.saved_tensors
-        if _is_final_derivative():
-            return values.gradient(input, grad.conj(), False, factors).conj()
-        return derivatives.det_gradient(input, grad)
+def _slogdet_backward(d_sign: Tensor, d_log: Tensor, input: Tensor, sign: Tensor, *lu: Any) -> Any:
+    weight = derivatives.slogdet_weight(sign, d_sign, d_log)
+    return (values.gradient(input, weight, True, lu).conj(),)
 
 
-class _SlogDet(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor) -> tuple[Tensor, Tensor]:
-        result, factors = values.slogdet(input)
-        ctx.save_for_backward(input, result[0], *factors)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad_sign: Tensor, grad_log: Tensor) -> Tensor:
-        input, sign, *factors = ctx.saved_tensors
-        weight = derivatives.slogdet_weight(sign, grad_sign, grad_log)
-        if _is_final_derivative():
-            return values.gradient(input, weight, True, factors).conj()
-        return derivatives.slogdet_gradient(input, sign, weight)
+# The values come on any device. In plain training they cost less than the rules, and keep the LU.
+_DET = Op(
+    "Det",
+    lambda input: _reference(input, False),
+    kernel=lambda input: values.det(input)[0],
+    forward=_det_forward,
+    backward=lambda grad, input, *lu: (values.gradient(input, grad.conj(), False, lu).conj(),),
+    graph_backward=lambda grad, input, *_: (derivatives.det_gradient(input, grad),),
+    accepts=lambda *_: not is_intercepted(),
+)
+_SLOGDET = Op(
+    "SlogDet",
+    lambda input: _reference(input, True),
+    kernel=lambda input: values.slogdet(input)[0],
+    forward=_slogdet_forward,
+    backward=_slogdet_backward,
+    graph_backward=lambda *arguments: (derivatives.slogdet_gradient(*arguments[:4]),),
+    accepts=lambda *_: not is_intercepted(),
+)

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fusezoo.ops import _det_values as values
 from fusezoo.ops._core.paths import needs_grad
-from fusezoo.ops._core.private import is_transformed
+from fusezoo.ops._core.private import forward_mode_on, is_intercepted
+from fusezoo.ops.det import values
 
 
 class _Rule(torch.autograd.Function):
@@ -23,7 +23,7 @@ class _Rule(torch.autograd.Function):
 
     @classmethod
     def of(cls, *tensors: Tensor) -> Any:
-        if is_transformed() or needs_grad(*tensors):
+        if is_intercepted() or needs_grad(*tensors):
             return cls.apply(*tensors)  # type: ignore[no-untyped-call]
         return cls.forward(*tensors)
 
@@ -51,7 +51,7 @@ def _differentiable_primals(ctx: Any) -> Iterator[list[Tensor]]:
 
     torch runs such a rule with forward mode off, which makes nested jacfwd silently zero.
     """
-    with forward_ad._set_fwd_grad_enabled(True):
+    with forward_mode_on():
         yield [forward_ad.unpack_dual(tensor, level=0).primal for tensor in ctx.saved_tensors]
 
 
@@ -147,8 +147,7 @@ class SlogDet(_Rule):
 
     @staticmethod
     def backward(ctx: Any, grad_sign: Tensor, grad_log: Tensor) -> Tensor:
-        input, sign = ctx.saved_tensors
-        return slogdet_gradient(input, sign, slogdet_weight(sign, grad_sign, grad_log))
+        return slogdet_gradient(grad_sign, grad_log, *ctx.saved_tensors)
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,8 +168,10 @@ def slogdet_weight(sign: Tensor, grad_sign: Tensor, grad_log: Tensor) -> Tensor:
     return grad_log - 1j * (grad_sign * sign.conj()).imag
 
 
-def slogdet_gradient(input: Tensor, sign: Tensor, weight: Tensor) -> Tensor:
-    result: Tensor = InverseTranspose.of(input, weight, sign != 0)
+def slogdet_gradient(grad_sign: Tensor, grad_log: Tensor, input: Tensor, sign: Tensor) -> Tensor:
+    result: Tensor = InverseTranspose.of(
+        input, slogdet_weight(sign, grad_sign, grad_log), sign != 0
+    )
     return result.conj()
 
 
