@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, compiler, nn
 from torch.autograd import forward_ad, profiler
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _find(path: str, otherwise: Any = None) -> Any:
@@ -30,8 +32,6 @@ _optimizers = sys.modules["torch.optim.optimizer"]  # torch.optim deletes the at
 _READS_EXPORT_FLAG = torch.__version__ < "2.14" and hasattr(compiler, "_is_exporting_flag")
 
 dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 1)
-# torch.compiler.disable, without importing the compiler until the function is called.
-disable_dynamo = _find("_disable_dynamo", compiler.disable)
 is_view: Callable[[Tensor], bool] = _find("Tensor._is_view", lambda _: False)
 onednn_linear: Callable[..., Tensor] | None = _find("ops.mkldnn._linear_pointwise")
 safe_softmax: Callable[[Tensor, int], Tensor] = _find("ops.aten._safe_softmax") or (
@@ -76,6 +76,11 @@ def forward_mode_on() -> AbstractContextManager[Any]:
     return stack
 
 
+def disable_dynamo(function: _Function) -> _Function:
+    """torch.compiler.disable, without importing the compiler until the function is called."""
+    return cast(_Function, _find("_disable_dynamo", compiler.disable)(function))
+
+
 def opaque_to_dynamo(function: Callable[..., Any]) -> Any:
     """While compiling: `function` as a node that Dynamo does not look into, or as a graph break."""
     return getattr(torch._dynamo, "nonstrict_trace", compiler.disable)(function)
@@ -99,6 +104,10 @@ def version(tensor: Tensor) -> int | None:
 
 def accumulation_hooks(parameter: Tensor) -> dict[int, Any] | None:
     return getattr(parameter, "_post_accumulate_grad_hooks", None)
+
+
+def is_flattened_by_fsdp(parameter: Tensor) -> bool:
+    return getattr(parameter, "_fsdp_flattened", False)
 
 
 def has_hooks(module: nn.Module) -> bool:
