@@ -13,16 +13,20 @@ def check_float_tensor(op: str, name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{op}: {name} must be a Tensor, got {type(value).__name__}")
     if value.dtype not in FLOAT_DTYPES:
-        if value.is_quantized:
-            raise TypeError(
-                f"{op}: {name} is quantized ({value.dtype}), and fused ops take floats. Call "
-                "undo() on swap's report before you quantize the model"
-            )
+        refuse_quantized(op, name, value)
         raise TypeError(
             f"{op}: {name} must be float16, bfloat16, float32 or float64, got {value.dtype}"
         )
     if value.layout is not strided and not value.is_nested:
         raise TypeError(f"{op}: {name} must be a dense tensor, got layout {value.layout}")
+
+
+def refuse_quantized(op: str, name: str, value: Tensor) -> None:
+    if value.is_quantized:
+        raise TypeError(
+            f"{op}: {name} is quantized ({value.dtype}), and fused ops take floats. Call undo() "
+            "on swap's report before you quantize the model"
+        )
 
 
 def check_companion(

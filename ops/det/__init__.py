@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from fusezoo.ops._core.checks import check_choice
+from fusezoo.ops._core.checks import check_choice, refuse_quantized
 from fusezoo.ops._core.layouts import detour
 from fusezoo.ops._core.op import Op
 from fusezoo.ops._core.private import is_exporting, is_intercepted, opaque_to_dynamo
@@ -84,6 +84,7 @@ def _checked(op: str, input: Tensor) -> Tensor:
         raise TypeError(f"{op}: input must be a Tensor, got {type(input).__name__}")
     dtype = _COMPUTE_DTYPES.get(input.dtype)
     if dtype is None:
+        refuse_quantized(op, "input", input)
         raise TypeError(
             f"{op}: input must be float16, bfloat16, float32, float64 or complex, got {input.dtype}"
         )

@@ -9,10 +9,15 @@ from torch.utils.checkpoint import checkpoint
 from fusezoo import ops
 from fusezoo.ops._core import native
 from tests.backends import FLOAT_DTYPES
-from tests.harness import BY_NAME, OPS, op_name, oracle, run
-
-every_op = pytest.mark.parametrize("op", OPS, ids=op_name)
-deterministic_ops = pytest.mark.parametrize("op", [op for op in OPS if not op.p], ids=op_name)
+from tests.harness import (
+    BY_NAME,
+    as_tuple,
+    deterministic_ops,
+    every_op,
+    leaves,
+    oracle,
+    run,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -72,11 +77,11 @@ def test_a_step_runs_exactly_what_stock_runs(ours, stock):
 
 @deterministic_ops
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
-@pytest.mark.parametrize("vector_dtype", FLOAT_DTYPES, ids=str)
-def test_parameters_of_any_dtype(op, dtype, vector_dtype):
-    inputs = op.inputs((5, 24), dtype, vector_dtype=vector_dtype)
+@pytest.mark.parametrize("parameter_dtype", FLOAT_DTYPES, ids=str)
+def test_parameters_of_any_dtype(op, dtype, parameter_dtype):
+    inputs = op.inputs((5, 24), dtype, parameter_dtype=parameter_dtype)
     found, grads = run(op, inputs)
-    assert [t.dtype for t in found] == [dtype] * len(grads) + [t.dtype for t in inputs]
+    assert [t.dtype for t in found] == [dtype] * len(grads) + [t.dtype for t in leaves(inputs)]
     for value, truth in zip(found, oracle(op, inputs, grads), strict=True):
         # torch's ops round after each step.
         atol = 8 * max(torch.finfo(t.dtype).eps for t in (found[0], value)) * truth.abs().max()
@@ -89,7 +94,7 @@ def test_derivatives_up_to_the_third(op):
 
     def gradients(*tensors):
         loss = sum(output.sin().sum() for output in op(*tensors))
-        return torch.autograd.grad(loss, tensors, create_graph=True)
+        return torch.autograd.grad(loss, leaves(tensors), create_graph=True)
 
     assert torch.autograd.gradcheck(op, inputs)
     assert torch.autograd.gradcheck(gradients, inputs, fast_mode=True)
@@ -107,13 +112,12 @@ def test_nested_forward_mode_takes_the_reference():
 @every_op
 def test_in_place_changes_checkpointing_and_compilation(op):
     inputs = op.inputs((4, 9), torch.float32)
-    grad = torch.randn(4, 9)
+    grad = torch.randn_like(op(*inputs)[0])
 
     def gradients(function):
         torch.manual_seed(0)
-        output = function(ops, *inputs)
-        output = output[0] if isinstance(output, tuple) else output
-        return torch.autograd.grad(output.mul_(2), inputs, grad)
+        output = as_tuple(function(ops, *inputs))[0]
+        return torch.autograd.grad(output.mul_(2), leaves(inputs), grad)
 
     torch.compiler.reset()
     expected = gradients(op.call)

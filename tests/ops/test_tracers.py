@@ -9,9 +9,11 @@ from torch.nn import functional
 from fusezoo import ops
 from fusezoo.ops._core import native
 from tests.backends import Backend
-from tests.harness import OPS, op_name, run
-
-every_op = pytest.mark.parametrize("op", OPS, ids=op_name)
+from tests.harness import (
+    every_op,
+    ops_where,
+    run,
+)
 
 LAYOUTS = [
     lambda x: x.transpose(1, 2),
@@ -60,10 +62,10 @@ def test_a_row_count_that_depends_on_data_compiles():
     assert len(torch.compile(selected, fullgraph=True, backend="aot_eager")(x)) == len(selected(x))
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op.matrices + op.vectors > 1], ids=op_name)
+@ops_where(lambda op: len(op.data + op.parameters) > 1 and not op.dims)
 def test_one_tensor_in_every_place_compiles(op):
     def repeated(x):
-        return op(*[x] * (op.matrices + op.vectors))
+        return op(*[x] * (len(op.data + op.parameters)))
 
     torch.compiler.reset()
     inputs = op.inputs((8,), torch.float32)[:1]

@@ -1,11 +1,15 @@
-"""Seeded random shapes, scales and offsets for the row ops."""
+"""Seeded random shapes, scales and offsets for every op."""
 
 import pytest
 import torch
 
 from fusezoo import ops
 from tests.backends import FLOAT_DTYPES
-from tests.harness import OPS, assert_rounded, check
+from tests.harness import (
+    OPS,
+    assert_rounded,
+    check,
+)
 
 hypothesis = pytest.importorskip("hypothesis")
 given, st = hypothesis.given, hypothesis.strategies

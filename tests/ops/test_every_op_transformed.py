@@ -1,4 +1,4 @@
-"""The row ops under higher derivatives, torch.func, checkpointing, compilation and export."""
+"""Every op under higher derivatives, torch.func, checkpointing, compilation and export."""
 
 import pytest
 import torch
@@ -8,10 +8,18 @@ from torch.utils.checkpoint import checkpoint
 from fusezoo import ops
 from fusezoo.ops._core import native
 from tests.backends import Backend
-from tests.harness import BY_NAME, OPS, SEED, op_name, run
-
-every_op = pytest.mark.parametrize("op", OPS, ids=op_name)
-deterministic_ops = pytest.mark.parametrize("op", [op for op in OPS if not op.p], ids=op_name)
+from tests.harness import (
+    BY_NAME,
+    GELU,
+    NORM,
+    SEED,
+    SUM,
+    SUM_NORM,
+    deterministic_ops,
+    every_op,
+    leaves,
+    run,
+)
 
 
 @every_op
@@ -42,7 +50,7 @@ def test_vmap_and_jacobians(op):
     def first(x):
         return op(x, *rest)[0]
 
-    batch = torch.randn(3, 2, 5, dtype=torch.float64)
+    batch = torch.stack([op.inputs((2, 5), torch.float64)[0].detach() for _ in range(3)])
     torch.testing.assert_close(torch.vmap(first)(batch), torch.stack([first(b) for b in batch]))
     from_kernels = torch.autograd.functional.jacobian(first, x)
     torch.testing.assert_close(torch.func.jacfwd(first)(x), from_kernels)
@@ -50,8 +58,8 @@ def test_vmap_and_jacobians(op):
 
     y = first(x)
     rows = torch.vmap(lambda v: torch.autograd.grad(y, x, v, retain_graph=True)[0])
-    basis = torch.eye(10, dtype=torch.float64).view(10, 2, 5)
-    torch.testing.assert_close(rows(basis).view(2, 5, 2, 5), from_kernels)
+    basis = torch.eye(y.numel(), dtype=torch.float64).view(-1, *y.shape)
+    torch.testing.assert_close(rows(basis).view_as(from_kernels), from_kernels)
 
 
 @every_op
@@ -63,7 +71,7 @@ def test_activation_checkpointing(op, reentrant, backend):
     outputs = checkpoint(op.call, ops, *inputs, use_reentrant=reentrant)
     torch.rand(3, device=backend.device)
     torch.autograd.backward(outputs, grads)
-    assert all(map(torch.equal, [t.grad for t in inputs], expected[len(grads) :]))
+    assert all(map(torch.equal, [t.grad for t in leaves(inputs)], expected[len(grads) :]))
 
 
 @every_op
@@ -91,7 +99,7 @@ def test_inductor_runs_the_kernels_and_follows_the_seed():
     ]
     compiled = torch.compile(block, fullgraph=True)
     grad = torch.randn(8, 40)
-    with Backend(native.backend()).runs(*{name for op in OPS for name in op.kernels}):
+    with Backend(native.backend()).runs(*NORM, *GELU, *SUM, *SUM_NORM, *BY_NAME["dropout"].kernels):
         torch.manual_seed(1)
         y, first, second = compiled(*inputs)
         found = torch.autograd.grad(y, inputs, grad)
@@ -139,9 +147,9 @@ class _Recorder(TorchDispatchMode):
 
 @every_op
 def test_opcheck_of_every_call(op):
-    with _Recorder() as recorder:
-        run(op, op.inputs((3, 9), torch.bfloat16, vector_dtype=torch.float32))
-    assert {call.name().removeprefix("fusezoo::") for call, _ in recorder.calls} == set(op.kernels)
+    with _Recorder() as recorder, Backend(native.backend()).runs(*op.kernels):
+        run(op, op.inputs((3, 9), torch.bfloat16, parameter_dtype=torch.float32))
+    assert len({function for function, _ in recorder.calls}) == len(op.kernels)
     for function, args in recorder.calls:
         torch.library.opcheck(function, [a.detach() if torch.is_tensor(a) else a for a in args])
 
@@ -149,16 +157,20 @@ def test_opcheck_of_every_call(op):
 @every_op
 def test_meta_tensors(op):
     inputs = op.inputs((4, 9), torch.float16, "meta")
-    found, grads = run(op, inputs)
-    assert [(t.shape, t.dtype, t.is_meta) for t in found] == [
-        (t.shape, torch.float16, True) for t in grads + inputs
-    ]
+    found, _ = run(op, inputs)
+    expected = run(op, op.inputs((4, 9), torch.float16))[0]
+    assert all(tensor.is_meta for tensor in found)
+    assert [(t.shape, t.dtype) for t in found] == [(t.shape, t.dtype) for t in expected]
 
 
 @every_op
-def test_autocast_changes_nothing_on_a_cpu(op):
+def test_autocast_on_a_cpu_changes_no_value(op):
     for dtype in (torch.float32, torch.bfloat16):
-        inputs = op.inputs((4, 9), dtype, vector_dtype=torch.float32)
+        inputs = op.inputs((4, 9), dtype, parameter_dtype=torch.float32)
         expected, grads = run(op, inputs)
         with torch.autocast("cpu", torch.bfloat16):
-            torch.testing.assert_close(run(op, inputs, grads)[0], expected, rtol=0, atol=0)
+            found = run(op, inputs, grads)[0]
+        if op.float32_under_autocast:
+            assert found[0].dtype is torch.float32
+            found[0] = found[0].to(expected[0].dtype)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
