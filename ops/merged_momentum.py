@@ -9,13 +9,17 @@ from torch import Tensor
 
 from fusezoo.ops._core.private import is_exporting
 from fusezoo.ops._core.schemas import define
-from fusezoo.ops._momentum_checks import finite, non_negative
-from fusezoo.ops._momentum_kernels import Batch
-from fusezoo.ops._momentum_update import update_
-from fusezoo.ops.reference.merged_momentum import Rule
+from fusezoo.ops._multi_tensor.batch import Batch, Rule, Step
+from fusezoo.ops._multi_tensor.checks import finite, non_negative
+from fusezoo.ops._multi_tensor.kernels import define_update
+from fusezoo.ops._multi_tensor.update import update_
+from fusezoo.ops.reference.merged_momentum import momentum_step
 
 _Item = TypeVar("_Item")
 _Rates = float | Tensor | Sequence[float | Tensor]
+
+_kernel = define_update("try_merged_momentum_", "float momentum, float dampening, bool nesterov")
+MOMENTUM = Rule(_kernel, momentum_step, ("velocities",))
 
 
 @torch.no_grad()
@@ -97,7 +101,7 @@ def _run(
         rates = _on_host("lr", lr_tensor) if lr_tensor.is_cpu else lr_tensor
     by_owner = dict(zip(master_owners, masters, strict=True))
     batch = Batch(params, grads, velocities, by_owner, rates, weight_decays)
-    update_(batch, Rule(momentum, nesterov, rescale_grad))
+    update_(batch, Step(MOMENTUM, (momentum, 0.0, nesterov), rescale_grad))
 
 
 torch.library.impl("fusezoo::merged_momentum_", "default", torch.no_grad()(_run))
@@ -122,7 +126,9 @@ def _one_or_each(name: str, given: _Rates, count: int) -> list[float] | Tensor:
     rates: list[float] | Tensor
     if isinstance(given, Tensor):
         rates = given.flatten()
-    elif isinstance(given, str) or not isinstance(given, Iterable):
+    elif (
+        isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0
+    ):
         rates = [non_negative(name, given)]
     elif given_tensors := [rate for rate in given if isinstance(rate, Tensor)]:
         rates = torch.cat([_as_tensor(name, rate, given_tensors[0].device) for rate in given])

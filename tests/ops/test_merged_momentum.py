@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fusezoo.ops._core import native
-from fusezoo.ops._momentum_kernels import Batch
-from fusezoo.ops._momentum_update import update_
-from fusezoo.ops.merged_momentum import merged_momentum_
-from fusezoo.ops.reference.merged_momentum import Rule
+from fusezoo.ops._multi_tensor.batch import Batch, Step
+from fusezoo.ops._multi_tensor.update import update_
+from fusezoo.ops.merged_momentum import MOMENTUM, merged_momentum_
 from tests.backends import FLOAT_DTYPES
 from tests.optim.oracle import LAYOUTS, assert_rounded, exact_step, lazy_device
 
@@ -202,9 +201,9 @@ def test_scalars_are_read_on_the_device(backend, layout, found_inf):
         for param, grad, velocity, lr in zip(params, grads, velocities, lrs, strict=True)
     ]
     scalars = {"grad_norm": scalar(5.0), "grad_scale": scalar(8.0), "found_inf": scalar(found_inf)}
-    rule = Rule(0.9, False, rescale_grad=3.0, max_grad_norm=2.0, **scalars)
+    step = Step(MOMENTUM, (0.9, 0.0, False), rescale_grad=3.0, max_grad_norm=2.0, **scalars)
     with backend.runs("merged_momentum"):
-        update_(Batch(params, grads, velocities, {}, scalar(lrs), [0.0]), rule)
+        update_(Batch(params, grads, velocities, {}, scalar(lrs), [0.0]), step)
     for param, velocity, (weight, moving) in zip(params, velocities, exact, strict=True):
         assert_rounded(param, weight)
         assert_rounded(velocity, moving)

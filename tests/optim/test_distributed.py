@@ -1,11 +1,7 @@
 """Two gloo processes on this machine, each of which checks its shards against one process."""
 
 import copy
-import datetime
-import os
-import sys
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import (
@@ -19,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from fusezoo.ops._core import native
 from fusezoo.optim import MergedMomentum
 from tests.optim.oracle import give_grads, parameter
+from tests.optim.ranks import on_two_ranks
 
 OPTIONS = {"lr": 0.1, "nesterov": True, "weight_decay": 0.1, "max_grad_norm": 0.5}
 
@@ -75,18 +72,12 @@ def check_mixed_placements(mesh, dtype, offload):
         sharded.load_state_dict(single.state_dict())
 
 
-def run_rank(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    timeout = datetime.timedelta(minutes=2)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
-    torch.manual_seed(0)
+def check_all():
     mesh = dist.init_device_mesh("cpu", (2,))
     check_fsdp(mesh)
     check_mixed_placements(mesh, torch.float32, offload=False)
     check_mixed_placements(mesh, torch.bfloat16, offload=True)
-    dist.destroy_process_group()
 
 
-@pytest.mark.skipif(not dist.is_gloo_available(), reason="needs gloo")
 def test_shards_follow_one_process(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(check_all, tmp_path)

@@ -11,8 +11,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from fusezoo.ops._core import native
-from fusezoo.optim import MergedMomentum, _hooks
+from fusezoo.ops._core import native, private
+from fusezoo.optim import MergedMomentum
 from tests.optim.oracle import give_grads, lazy_device, parameter
 
 SHAPES = [(3, 11), (0,), (), (70,)]
@@ -100,7 +100,7 @@ def test_closure_and_each_kind_of_hook(register, seen):
 
 
 def test_a_step_and_its_hooks_survive_the_loss_of_private_torch_names(monkeypatch):
-    monkeypatch.setattr(_hooks, "_optimizers", object())
+    monkeypatch.setattr(private, "_optimizers", object())
     param = parameter(3.0, grad=4)
     MergedMomentum([param], lr=0.25).step()
     events = []

@@ -1,4 +1,4 @@
-"""The little that the momentum update needs to know of DTensor."""
+"""The little that an update needs to know of DTensor."""
 
 from typing import TYPE_CHECKING, TypeGuard
 

@@ -1,12 +1,14 @@
-"""Argument checks shared by `merged_momentum_` and its optimizer."""
+"""Argument checks shared by the merged updates and their optimizers."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fusezoo.ops._core.checks import FLOAT_DTYPES, check_number
-from fusezoo.ops.reference.merged_momentum import Slot
+from fusezoo.ops._multi_tensor.batch import Slot
 
 # A schedule that ends at zero can miss it by a rounding error.
 _ALMOST_ZERO = -1e-15
@@ -14,12 +16,12 @@ _DTYPES = (*FLOAT_DTYPES, torch.complex64, torch.complex128)
 
 
 def finite(name: str, value: object) -> float:
-    """`value`, a number or a tensor of one element, as a finite float."""
-    if isinstance(value, Tensor):
-        if value.numel() != 1:
+    """`value`, a number or a tensor or array of one element, as a finite float."""
+    if type(value) is not float and isinstance(value, Tensor | np.ndarray):
+        if math.prod(value.shape) != 1:
             raise ValueError(f"{name} must hold one value, got shape {tuple(value.shape)}")
         value = value.item()
-    return check_number("momentum update", name, value)
+    return check_number("update", name, value)
 
 
 def non_negative(name: str, value: object) -> float:
@@ -63,13 +65,12 @@ def _check_matches(name: str, tensor: Tensor, param: Tensor, may_offload: bool) 
         )
 
 
-def check_slots(slots: Iterable[Slot]) -> None:
+def check_slots(slots: Iterable[Slot], state_names: Sequence[str]) -> None:
     """Raise for the first tensor that does not fit its parameter or is listed twice."""
     seen: dict[int, str] = {}
-    for index, (param, grad, velocity, master, _, _) in enumerate(slots):
+    for index, (param, grad, states, master, _, _) in enumerate(slots):
         written = {f"params[{index}]": param}
-        if velocity is not None:
-            written[f"velocities[{index}]"] = velocity
+        written |= {f"{name}[{index}]": t for name, t in zip(state_names, states, strict=False)}
         if master is not None:
             written[f"master_params[{index}]"] = master
         for name, tensor in written.items():

@@ -1,13 +1,13 @@
-"""The global gradient norm that the momentum update clips by."""
+"""The global gradient norm that an update clips by."""
 
 from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from fusezoo.ops._momentum_kernels import try_norm
-from fusezoo.ops._momentum_shards import gather_over_shards, is_distributed, local, placed_like
-from fusezoo.ops.reference import merged_momentum as reference
+from fusezoo.ops._multi_tensor import reference
+from fusezoo.ops._multi_tensor.kernels import try_norm
+from fusezoo.ops._multi_tensor.shards import gather_over_shards, is_distributed, local, placed_like
 
 
 def gradient_norm(params: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:

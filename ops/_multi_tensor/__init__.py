@@ -1,0 +1,1 @@
+"""What any merged optimizer needs: lists of tensors, their way to a kernel, the norm, shards."""
