@@ -1,12 +1,12 @@
-"""Checks the composed config against typed sections. The defaults are in the YAML files alone."""
+"""Checks the composed config against typed sections. The defaults are in the YAML files."""
 
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fusezoo.recipes.errors import RecipeError, require
@@ -16,6 +16,10 @@ Section = TypeVar("Section")
 
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed")
 _PRECISION_ALIASES = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+
+
+def resolved(config: DictConfig) -> Config:
+    return cast(Config, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
 
 
 def read_section(kind: type[Section], config: Mapping[str, Any], name: str) -> Section:

@@ -20,9 +20,11 @@ from omegaconf.errors import OmegaConfBaseException
 from fusezoo.recipes.errors import DivergedError, RecipeError, StoppedError, one_line
 from fusezoo.recipes.run.folder import RunFolder
 from fusezoo.recipes.run.overrides import explain, key_of, merge_overrides, prepare_arguments
-from fusezoo.recipes.settings import Config, RunSettings, flatten
+from fusezoo.recipes.run.stored_config import resumed_config
+from fusezoo.recipes.settings import Config, RunSettings, flatten, resolved
 
 _CONFIGS = "fusezoo.configs"
+_THIS_CALL = ("run_dir", "resume", "overwrite")  # These say nothing of the run itself.
 _FULL_ERROR = "HYDRA_FULL_ERROR"
 _INPUT_ERRORS = (RecipeError, HydraException, OmegaConfBaseException, OSError)
 
@@ -69,11 +71,7 @@ def main() -> None:
 def compose(*overrides: str) -> Config:
     """The config that `fusezoo-train` would run with these arguments."""
     with hydra.initialize_config_module(_CONFIGS, version_base="1.3"):
-        return _plain(hydra.compose("train", list(overrides)))
-
-
-def _plain(config: DictConfig) -> Config:
-    return cast(Config, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+        return resolved(hydra.compose("train", list(overrides)))
 
 
 def _known_keys() -> list[str]:
@@ -88,16 +86,19 @@ def _known_keys() -> list[str]:
 
 def _run_job(composed: DictConfig) -> None:
     job = HydraConfig.get()
-    config, overrides = _plain(composed), list(job.overrides.task)
+    config, overrides = resolved(composed), list(job.overrides.task)
     run = RunSettings.read(config)
     in_sweep = job.mode == RunMode.MULTIRUN
     folder = RunFolder(run.run_dir)
     if in_sweep:
         folder = RunFolder(Path(job.sweep.dir, _job_name(overrides) or str(job.job.num)))
 
+    completed = config
     if run.resume and folder.holds_run():
-        overrides = merge_overrides(folder.read_overrides(), overrides)
-        config = _plain(hydra.compose(job.job.config_name, overrides))
+        earlier = folder.read_overrides()
+        completed, config = _stored_and_changed(folder, earlier, overrides)
+        config |= {key: getattr(run, key) for key in _THIS_CALL}
+        overrides = merge_overrides(earlier, overrides)
     elif run.resume and in_sweep:  # The sweep was stopped before it came to this run.
         config["resume"] = False
     elif run.resume:
@@ -106,15 +107,33 @@ def _run_job(composed: DictConfig) -> None:
 
     from fusezoo.recipes.run.launch import run_experiment
 
-    lasting = [o for o in overrides if key_of(o) not in ("run_dir", "resume", "overwrite")]
+    lasting = [o for o in overrides if key_of(o) not in _THIS_CALL]
     try:
-        run_experiment(config, lasting)
+        run_experiment(config, lasting, completed)
     except StoppedError as error:
         again = "the same command and" if in_sweep else f"run_dir={shlex.quote(run.run_dir)}"
         error.args = (f"{error}; continue with {again} resume=true",)
         raise
     except DivergedError as error:
         raise DivergedError(f"{folder.path}: {error}") from None
+
+
+def _stored_and_changed(
+    folder: RunFolder, earlier: Sequence[str], given: Sequence[str]
+) -> tuple[Config, Config]:
+    def composed(overrides: Sequence[str]) -> DictConfig:
+        return hydra.compose(HydraConfig.get().job.config_name, list(overrides))
+
+    stored = folder.read_config()
+    if stored is None and folder.checkpoint.exists():
+        from fusezoo.recipes.run.checkpoint import read_checkpoint
+
+        stored = read_checkpoint(folder.checkpoint)["hyper_parameters"]["config"]
+    elif stored is None:  # It has neither trained nor left a config.
+        stored = resolved(composed(earlier))
+    return resumed_config(
+        stored, earlier, given, lambda o: cast(Config, OmegaConf.to_container(composed(o)))
+    )
 
 
 def _job_name(overrides: Sequence[str]) -> str:

@@ -20,17 +20,19 @@ NORM_EPS = 1e-5
 
 @dataclass
 class GPTSettings:
-    depth: int
-    heads: int
-    width: int
-    context: int
-    norm: str
-    positions: str
-    init: str
-    bias: bool
-    tie_head: bool
-    dropout: float
-    attention_dropout: float
+    """A new field's default must give the model as it was, since older checkpoints lack it."""
+
+    depth: int = 4
+    heads: int = 4
+    width: int = 128
+    context: int = 128
+    norm: str = "layer"
+    positions: str = "rotary"
+    init: str = "torch"
+    bias: bool = True
+    tie_head: bool = False
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
 
     def __post_init__(self) -> None:
         require_counts(self, "model", "depth", "heads", "width", "context")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -82,11 +82,20 @@ class RunFolder:
 
     def write_settings(self, config: Config, overrides: Sequence[str]) -> None:
         text = yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
-        # The old config stays valid too, for whoever looks between the two writes.
+        # The old config stays valid too, for whoever looks between the writes.
         digests = [_digest(text.encode()), *self._config_digest()]
         launch = {"format_version": FORMAT_VERSION, "overrides": overrides, "configs": digests}
-        replace_text(self._launch, json.dumps(launch) + "\n")
+        # An override is listed once the config has it, since one that is listed is not applied.
+        so_far = overrides
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            so_far = json.loads(self._launch.read_bytes())["overrides"]
+        replace_text(self._launch, json.dumps(launch | {"overrides": so_far}) + "\n")
         replace_text(self._config, text)
+        replace_text(self._launch, json.dumps(launch) + "\n")
+
+    def read_config(self) -> Config | None:
+        """Call `read_overrides` first, which finds out whether this file was edited."""
+        return yaml.safe_load(self._config.read_bytes()) if self._config.exists() else None
 
     def _config_digest(self) -> list[str]:
         return [_digest(self._config.read_bytes())] if self._config.exists() else []
@@ -103,8 +112,7 @@ class RunFolder:
             raise RecipeError(f"{self._launch} is damaged: {error}") from error
         if edited:
             raise RecipeError(
-                f"{self._config} was edited, but it is only a record; "
-                "delete it and give the changes on the command line"
+                f"{self._config} was edited; delete it and give the changes on the command line"
             )
         return overrides
 

@@ -62,8 +62,11 @@ def _explaining_machine_limits() -> Iterator[None]:
 
 
 @_explaining_machine_limits()
-def run_experiment(config: Config, overrides: Sequence[str]) -> None:
-    """Check everything that can be checked, and only then write to the run folder and train."""
+def run_experiment(config: Config, overrides: Sequence[str], defaults: Config) -> None:
+    """Check everything that can be checked, and only then write to the run folder and train.
+
+    `defaults` has the keys that the config in a checkpoint of this run may lack.
+    """
     run = RunSettings.read(config)
     settings = read_section(TrainerSettings, config, "trainer")
     hardware = choose_hardware(settings)
@@ -84,7 +87,9 @@ def run_experiment(config: Config, overrides: Sequence[str]) -> None:
             stack.enter_context(folder.locked())
         if must_be_unused:
             folder.check_unused()
-        steps_done = _prepare_resume(recipe, folder, is_first_process) if run.resume else 0
+        steps_done = (
+            _prepare_resume(recipe, folder, defaults, is_first_process) if run.resume else 0
+        )
         if steps_done == settings.max_steps:
             return
         if is_first_process:
@@ -102,16 +107,19 @@ def build_recipe(config: Config) -> Recipe:
     known = [field.name for field in dataclasses.fields(RunSettings)]
     known += ["optim", "schedule", "trainer", *kind.sections]
     for key in config.keys() - known:
-        raise RecipeError(unknown_key(key, flatten({k: config.get(k) for k in known})))
+        setting = next(iter(flatten({key: config[key]})), key)
+        raise RecipeError(unknown_key(setting, flatten({k: config.get(k) for k in known})))
     return cast(Recipe, kind(config))
 
 
-def _prepare_resume(recipe: Recipe, folder: RunFolder, is_first_process: bool) -> int:
+def _prepare_resume(
+    recipe: Recipe, folder: RunFolder, defaults: Config, is_first_process: bool
+) -> int:
     """The number of steps to skip."""
     steps, notes = 0, ["the run has no checkpoint, so it starts again"]
     if folder.checkpoint.exists():
         checkpoint = read_checkpoint(folder.checkpoint)
-        changes = check_resume(recipe, checkpoint)
+        changes = check_resume(recipe, checkpoint, defaults)
         steps = checkpoint["global_step"]
         read_history(folder.metrics, steps)
         notes = [f"resuming after step {steps}", *(f"changing {change}" for change in changes)]

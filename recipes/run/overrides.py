@@ -26,8 +26,12 @@ def merge_overrides(earlier: Sequence[str], later: Sequence[str]) -> list[str]:
 def prepare_arguments(arguments: Sequence[str]) -> list[str]:
     """Accept what Hydra would not: `--multirun` between settings, and any path unquoted."""
     sweep = ["--multirun"] if any(argument in _SWEEP_FLAGS for argument in arguments) else []
+    resumes = any(argument.lower() == "resume=true" for argument in arguments)
     prepared = []
     for argument in arguments:
+        if resumes and re.match(r"(?!hydra\.)\w+\.[\w.]+=", argument):
+            # Hydra would look for the key in the default setup. The run's own is checked later.
+            argument = f"++{argument}"
         key, equals, value = argument.partition("=")
         if equals and key_of(key) in _PATH_KEYS and not value.startswith(("'", '"')):
             paths = value.split(",") if sweep and key_of(key) != "run_dir" else [value]

@@ -5,6 +5,7 @@ from typing import Any
 
 from fusezoo.recipes.errors import RecipeError
 from fusezoo.recipes.recipe import Recipe
+from fusezoo.recipes.run.stored_config import with_defaults
 from fusezoo.recipes.settings import Config, TrainerSettings, flatten, read_section
 
 _BOOKKEEPING = ("run_dir", "resume", "overwrite")
@@ -33,9 +34,10 @@ _APPLIED = (
 )
 
 
-def check_resume(recipe: Recipe, checkpoint: dict[str, Any]) -> list[str]:
+def check_resume(recipe: Recipe, checkpoint: dict[str, Any], defaults: Config) -> list[str]:
     """Describe each changed setting that will be applied; raise for any that cannot be."""
-    before, now = _comparable(checkpoint["hyper_parameters"]["config"]), _comparable(recipe.config)
+    before = _comparable(with_defaults(checkpoint["hyper_parameters"]["config"], defaults))
+    now = _comparable(recipe.config)
     changes = {
         key: f"{key} from {before.get(key)} to {now.get(key)}"
         for key in sorted(before.keys() | now.keys())

@@ -15,7 +15,7 @@ from tests.recipes.running import Run, failure, resume, train
         ("+sed=1", "did you mean seed?"),
         ("+model.widht=8", "did you mean model.width?"),
         ("+optim.nestrov=true", "did you mean optim.nesterov?"),
-        ("~model.norm", "model.norm needs a value"),
+        ("~data.val_tokens", "data.val_tokens needs a value"),
         ("optim=adam", "optim must be one of adamw, momentum, sgd, got 'adam'"),
         ("layers=fast", "layers must be one of fused, stock"),
         ("book.txt", "expected key=value"),
