@@ -75,14 +75,6 @@ def merged_momentum_(
     )
 
 
-_merged_momentum_ = define(
-    "merged_momentum_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] velocities, "
-    "Tensor(c!)[] masters, int[] master_owners, float[] lrs, Tensor? lr_tensor, "
-    "float[] weight_decays, float momentum, bool nesterov, float rescale_grad) -> ()",
-    lambda *_: None,
-)
-
-
 def _run(
     params: list[Tensor],
     grads: list[Tensor],
@@ -104,7 +96,13 @@ def _run(
     update_(batch, Step(MOMENTUM, (momentum, 0.0, nesterov), rescale_grad))
 
 
-torch.library.impl("fusezoo::merged_momentum_", "default", torch.no_grad()(_run))
+_merged_momentum_ = define(
+    "merged_momentum_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] velocities, "
+    "Tensor(c!)[] masters, int[] master_owners, float[] lrs, Tensor? lr_tensor, "
+    "float[] weight_decays, float momentum, bool nesterov, float rescale_grad) -> ()",
+    lambda *_: None,
+    torch.no_grad()(_run),
+)
 
 
 def _listed(
@@ -124,11 +122,10 @@ def _listed(
 def _one_or_each(name: str, given: _Rates, count: int) -> list[float] | Tensor:
     """Checked numbers, or a flat tensor whose values have not been looked at."""
     rates: list[float] | Tensor
+    is_scalar_array = getattr(given, "ndim", None) == 0
     if isinstance(given, Tensor):
         rates = given.flatten()
-    elif (
-        isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0
-    ):
+    elif isinstance(given, str) or not isinstance(given, Iterable) or is_scalar_array:
         rates = [non_negative(name, given)]
     elif given_tensors := [rate for rate in given if isinstance(rate, Tensor)]:
         rates = torch.cat([_as_tensor(name, rate, given_tensors[0].device) for rate in given])

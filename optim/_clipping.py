@@ -1,5 +1,6 @@
 """The global gradient norm of a step, wherever the rest of the model's parameters are."""
 
+import inspect
 import traceback
 from collections.abc import Iterable
 from typing import Any
@@ -32,7 +33,7 @@ class Clipping:
     def around_caller(cls) -> "Clipping":
         """For the optimizer whose constructor is running."""
         self = cls()
-        for frame, _ in traceback.walk_stack(None):
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
             module = frame.f_globals.get("__name__", "")
             self._obstacle = self._obstacle or _OUT_OF_REACH.get(module)
             if module == _ZERO and (zero := frame.f_locals.get("self")) is not None:

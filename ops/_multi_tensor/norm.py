@@ -30,8 +30,9 @@ def gradient_norm(params: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
 
 def combined_norm(tensors: Sequence[Tensor]) -> Tensor:
     """The 2-norm of all elements of some plain tensors."""
-    norm = try_norm(tensors)
-    return reference.total_norm(tensors) if norm is None else norm
+    if (norm := try_norm(tensors)) is not None:
+        return norm
+    return reference.norm(torch.stack([reference.norm(t).to(tensors[0].device) for t in tensors]))
 
 
 def _stored_values(grad: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """An update by any rule, and the gradient norm, in plain torch and one tensor at a time."""
 
-from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -20,8 +19,8 @@ def _grad_factor(step: Step) -> float | Tensor:
     if step.grad_scale is not None:
         factor = factor / step.grad_scale.to(_widest_float(step.grad_scale.device)).reshape(())
     if step.grad_norm is not None:
-        norm = step.grad_norm + _CLIP_EPS
-        factor = factor * torch.where(norm <= step.max_grad_norm, 1.0, step.max_grad_norm / norm)
+        size = step.grad_norm + _CLIP_EPS
+        factor = factor * torch.where(size <= step.max_grad_norm, 1.0, step.max_grad_norm / size)
     return factor
 
 
@@ -60,7 +59,7 @@ def sparse_update_(slot: Slot, step: Step) -> None:
     slot.param.index_put_(tuple(grad.indices()), change, accumulate=True)
 
 
-def _norm(tensor: Tensor) -> Tensor:
+def norm(tensor: Tensor) -> Tensor:
     wide = _widest_float(tensor.device)
     if tensor.numel() == 0:
         return torch.zeros((), dtype=wide, device=tensor.device)
@@ -68,8 +67,3 @@ def _norm(tensor: Tensor) -> Tensor:
     largest = values.amax()
     unit = largest.where((largest > 0) & (largest < torch.inf), 1.0)  # keeps the squares in range
     return (values / unit).square().sum().sqrt() * unit
-
-
-def total_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """The 2-norm of all elements of all tensors, on the first one's device."""
-    return _norm(torch.stack([_norm(tensor).to(tensors[0].device) for tensor in tensors]))
