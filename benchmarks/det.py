@@ -9,16 +9,13 @@ from torch import Tensor
 
 from benchmarks.case import OURS, Case, Contest, compiled, forward_backward, op_contest
 from fusezoo.ops import det, slogdet
-from fusezoo.recipes.fermions.objective import local_energies, surrogate_loss
-from fusezoo.recipes.fermions.recipe import Fermions
-from fusezoo.recipes.fermions.sampling import metropolis, step_size_for
-from fusezoo.recipes.optimization import Optimization
-from fusezoo.recipes.train import compose
 
 COUNT = 4096
 ORDERS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 QUICK_ORDERS = (4, 16)
-LARGE_ORDERS = (256, 1024)
+LARGE_ORDERS = (256, 512, 1024)
+MID_SIZED = ((1, 96), (32, 100), (8, 200))  # count, order
+SINGULAR = ((1024, 8), (32, 100), (1, 256))
 
 Op = Callable[[Tensor], Tensor]
 OPS: dict[str, tuple[Op, Op]] = {
@@ -40,8 +37,8 @@ def _small(ours: Op, stock: Op, n: int, device: torch.device) -> Contest:
     )
 
 
-def _large(ours: Op, stock: Op, n: int, device: torch.device) -> Contest:
-    inputs, grads = _operands(1, n, device)
+def _large(ours: Op, stock: Op, count: int, n: int, device: torch.device) -> Contest:
+    inputs, grads = _operands(count, n, device)
 
     def check() -> None:  # Unlike op_contest's, it expects no kernel.
         wide = [inputs[0].detach().double().requires_grad_()]
@@ -53,10 +50,43 @@ def _large(ours: Op, stock: Op, n: int, device: torch.device) -> Contest:
     return replace(op_contest(ours, {"eager": stock}, inputs, grads), check=check)
 
 
+def _padded(matrices: Tensor) -> Tensor:
+    """Gram matrices whose last fifth of items is padding."""
+    matrices[:, -(matrices.shape[1] // 5) :] = 0
+    return matrices @ matrices.mT
+
+
+def _dependent(matrices: Tensor) -> Tensor:
+    """Singular in a way that only elimination shows."""
+    matrices[:, 3] = 2 * matrices[:, 1]
+    return matrices
+
+
+def _singular(
+    spoil: Callable[[Tensor], Tensor], count: int, n: int, device: torch.device
+) -> Contest:
+    ours, stock = OPS["slogdet"]
+    regular = _operands(count, n, device)[0][0].detach()
+    matrices = spoil(regular.clone())
+
+    def check() -> None:  # A rounding error may be left where a zero belongs.
+        if not (ours(matrices) < stock(regular) - 8).all():
+            raise AssertionError("a singular matrix was taken for a regular one")
+
+    return Contest({OURS: partial(ours, matrices), "eager": partial(stock, matrices)}, check)
+
+
 def _fermions_step(
     layers: str, optim: str, particles: int, device: torch.device
 ) -> Callable[[], Tensor]:
     """One step of the recipe without Lightning around it. It returns the local energies."""
+    # Only these cases need Hydra and Lightning, which a bare GPU machine lacks.
+    from fusezoo.recipes.fermions.objective import local_energies, surrogate_loss
+    from fusezoo.recipes.fermions.recipe import Fermions
+    from fusezoo.recipes.fermions.sampling import metropolis, step_size_for
+    from fusezoo.recipes.optimization import Optimization
+    from fusezoo.recipes.train import compose
+
     overrides = f"layers={layers}", f"optim={optim}", f"task.particles={particles}"
     recipe = Fermions(compose("experiment=fermions", *overrides)).to(device)
     model, walkers, moves = recipe.model, recipe.walkers, recipe.make_batch(2, 0, 1)
@@ -97,8 +127,16 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
             )
     for name, ops in OPS.items():
         for n in LARGE_ORDERS[-1:] if quick else LARGE_ORDERS:
-            build = partial(_large, *ops, n, device)
+            build = partial(_large, *ops, 1, n, device)
             yield Case("one large determinant", f"{name} {n} x {n}", 1 / 1.2, build)
+    for name, ops in OPS.items():
+        for count, n in MID_SIZED[:2] if quick else MID_SIZED:
+            build = partial(_large, *ops, count, n, device)
+            yield Case("mid-sized determinants", f"{name} {count} of {n} x {n}", 0.9, build)
+    for kind, spoil in {"padded": _padded, "dependent": _dependent}.items():
+        for count, n in SINGULAR[1:2] if quick else SINGULAR:
+            build = partial(_singular, spoil, count, n, device)
+            yield Case("singular slogdet", f"{count} {kind} {n} x {n}", 0.1, build)
     for particles in (4,) if quick else (2, 4, 6):
         yield Case(
             "fermions step", f"{particles} particles", 1, partial(_fermions, particles, device)

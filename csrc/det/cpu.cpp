@@ -1,38 +1,16 @@
 // LU with partial pivoting, one matrix in each SIMD lane, so that no order wastes a lane.
 #include "cpu/parallel.h"
 #include "det/lanes.h"
-#include "det/rescue.h"
+#include "det/loops.h"
+#include "det/scaled.h"
 
 namespace fusezoo::FUSEZOO_TARGET {
 namespace {
 
 // Independent sums in flight, enough to hide the latency of a multiply-add.
 constexpr int kBlock = 8;
-
-struct OneThread {
-  static constexpr int kSize = 1;
-  int rank() const { return 0; }
-  void sync() const {}
-};
-
-// Too large for the stack of every platform's worker threads.
-template <class T>
-struct HeapArray {
-  explicit HeapArray(int64_t count) : data(new T[count]) {}
-  HeapArray(const HeapArray&) = delete;
-  ~HeapArray() { delete[] data; }
-  T* const data;
-};
-
-template <class T>
-[[gnu::noinline]] void rescue(const DetForwardArgs& args, int64_t index) {
-  HeapArray<Rescue<kMaxCpuOrder>>(1).data->forward<T>(OneThread{}, args, index);
-}
-
-template <class T>
-[[gnu::noinline]] void rescue(const DetBackwardArgs& args, int64_t index) {
-  HeapArray<Rescue<kMaxCpuOrder>>(1).data->backward<T>(OneThread{}, args, index);
-}
+// Past this, a group of matrices no longer fits the cache.
+constexpr int kMaxLaneOrder = 64;
 
 // sums[t] -= x[m] * y[m, t] over m < depth, with the given steps along m and t.
 template <int kCount, class V>
@@ -43,13 +21,6 @@ FUSEZOO_INLINE void subtract_products(V (&sums)[kCount], int depth, const V* x, 
 #pragma GCC unroll 8
     for (int t = 0; t < kCount; ++t) sums[t] = mul_add(factor, y[t * t_step], sums[t]);
   }
-}
-
-// Covers [begin, end) with calls of body(start, size), where size is a compile-time constant.
-template <int kSize = kBlock, class Body>
-FUSEZOO_INLINE void for_each_block(int begin, int end, const Body& body) {
-  for (; begin + kSize <= end; begin += kSize) body(begin, std::integral_constant<int, kSize>{});
-  if constexpr (kSize > 1) for_each_block<kSize / 2>(begin, end, body);
 }
 
 // kOrder is n where that is known at compile time, or else 0.
@@ -98,7 +69,7 @@ class LaneLu {
     V* const x = reciprocals + n();
     for (int i = 0; i < n(); ++i) reciprocals[i] = 1 / row(i)[i];
 
-    for_each_block(0, n(), [&](int j, auto size) FUSEZOO_LAMBDA {
+    for_each_block<kBlock>(0, n(), [&](int j, auto size) FUSEZOO_LAMBDA {
       V sums[size];
       for (int i = 0; i < n(); ++i) {
         for (int t = 0; t < size; ++t) sums[t] = origins()[i] == T(j + t) ? scale.early : V{};
@@ -140,7 +111,7 @@ class LaneLu {
   FUSEZOO_INLINE void finish_line(int depth, int begin, V* line, int step, const V* others,
                                   int depth_step, int other_step) {
     if (depth == 0) return;
-    for_each_block(begin, n(), [&](int start, auto size) FUSEZOO_LAMBDA {
+    for_each_block<kBlock>(begin, n(), [&](int start, auto size) FUSEZOO_LAMBDA {
       V sums[size];
       for (int t = 0; t < size; ++t) sums[t] = line[(start + t) * step];
       subtract_products(sums, depth, line, step, others + start * other_step, depth_step,
@@ -196,7 +167,7 @@ void run(const Args& args) {
       lu.write(group, args);
       if (!any(lu.doubtful())) continue;
       for (int lane = 0; lane < group.count; ++lane) {
-        if (lu.doubtful()[lane]) rescue<T>(args, group.first + lane);
+        if (lu.doubtful()[lane]) rescue(args, group.first + lane);
       }
     }
   });
@@ -212,6 +183,7 @@ void dispatch_order(const Args& args) {
 
 template <class Args>
 void dispatch(const Args& args) {
+  if (args.n > kMaxLaneOrder) return by_panels(args);
   args.input.dtype == DType::kFloat32 ? dispatch_order<float>(args) : dispatch_order<double>(args);
 }
 

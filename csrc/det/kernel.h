@@ -5,7 +5,7 @@
 
 namespace fusezoo {
 
-constexpr int kMaxCpuOrder = 64;
+constexpr int kMaxCpuOrder = 256;
 constexpr int kMaxCudaOrder = 32;
 
 struct DetForwardArgs {

@@ -14,7 +14,7 @@ from fusezoo.ops._core.schemas import define, dense_like
 from fusezoo.ops.reference import det as reference
 
 _KERNEL_DTYPES = (torch.float32, torch.float64)
-_MAX_CPU_ORDER, _MAX_CUDA_ORDER = 64, 32
+_MAX_CPU_ORDER, _MAX_CUDA_ORDER = 256, 32
 # How many copies of its input a higher derivative holds at once.
 _ROWS_AT_ONCE = 16
 
@@ -54,7 +54,9 @@ def cofactor_derivative(input: Tensor, weight: Tensor, directions: Sequence[Tens
     """`weight` times the cofactor matrix, differentiated once along each of `directions`."""
     if not directions:
         return gradient(input, weight, False)
-    if len(directions) == 1 and input.shape[-1] > _ROWS_AT_ONCE:
+    # Jacobi's formula is checked on the host, and a GPU's kernels must not be made to wait.
+    may_wait = input.is_cpu or not _has_kernel(input)
+    if len(directions) == 1 and input.shape[-1] > _ROWS_AT_ONCE and may_wait:
         result: Tensor = _hessian_product(input, weight, directions[0])
         return result
     return _by_replacing_rows(input, weight, directions)

@@ -6,6 +6,7 @@ ops/det/derivatives.py differentiates them.
 """
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from fusezoo.ops.reference._unbounded import Unbounded, det_and_cofactors
 
-# Above this order unbounded elimination takes so long that a float64 LU is tried before it.
-_LARGE = 128
+# Unbounded elimination is slow, so a float64 LU is believed first: above the one order when it
+# meets a zero pivot, and above the other whenever its pivots are in range.
+_MEDIUM, _LARGE = 16, 128
 # With entries within 2**±200, a zero pivot is no underflow, and 2**-600 is as good as zero.
 _TAME, _NEGLIGIBLE = 2.0**200, 2.0**-600
 
@@ -79,7 +81,8 @@ def _from_lu(matrices: Tensor, lu: Tensor, pivots: Tensor) -> Factors:
     diagonal = lu.diagonal(0, -2, -1)
     size = diagonal.abs()
     safe = _smallest_safe(size.dtype)
-    floor = matrices.abs().amax((-2, -1)).clamp_(min=1).mul_(safe)
+    parts = (matrices.real, matrices.imag) if matrices.is_complex() else (matrices,)
+    floor = reduce(torch.maximum, (x.abs().amax((-2, -1)) for x in parts)).clamp_(min=1).mul_(safe)
     trusted = (size.amin(-1) >= floor) & (size.amax(-1) <= 1 / safe)
 
     # Each pivot gives up the power of two that keeps the running product near 1.
@@ -103,7 +106,7 @@ def _solve(factors: Factors, weight: Tensor, log: bool) -> tuple[Tensor, Tensor]
     result = result.mH.resolve_conj()
     solved = factors.trusted & result.sum((-2, -1)).isfinite()
     late = scale.exponent - early
-    if late.any():
+    if not late.is_cpu or late.any():  # asking would make the host wait
         result = Unbounded(result, late[..., None, None]).value()
     return result, solved
 
@@ -113,40 +116,58 @@ def _widened(values: Tensor) -> Tensor:
     return values.cpu().to(torch.promote_types(values.dtype, torch.float64))
 
 
-def _factor_large(matrices: Tensor) -> tuple[Factors, Tensor]:
-    """Factors with each true zero pivot made negligible instead, and where there was one."""
-    lu, pivots = _lu(matrices)
+def _idle_lines(matrices: Tensor) -> Tensor:
+    """How many rows, or columns, are zero or repeat another. Each costs its matrix a rank."""
+    counts, key = [], torch.linspace(1, 2, matrices.shape[-1], dtype=torch.float64).log1p()
+    for lines in (matrices, matrices.mT):
+        lines = lines.take_along_dim((lines * key).sum(2, keepdim=True).real.argsort(1), 1)
+        idle = ~lines.any(2)
+        idle[:, 1:] |= (lines[:, 1:] == lines[:, :-1]).all(2)
+        counts.append(idle.sum(1))
+    return torch.maximum(*counts)
+
+
+def _second_try(matrices: Tensor) -> tuple[Factors, Tensor]:
+    """Factors with each true zero pivot made negligible instead, and the ranks plainly lost."""
+    n, (lu, pivots) = matrices.shape[-1], _lu(matrices)
     sizes = torch.cat([matrices, lu], -1).abs()
     tame = ((sizes == 0) | ((sizes < _TAME) & (sizes > 1 / _TAME))).flatten(1).all(1)
-    zeros = (lu.diagonal(0, -2, -1) == 0) & tame[:, None]
+    zeros = (lu.diagonal(0, -2, -1) == 0) & tame[:, None] & (n > _MEDIUM)
+    lost = (~lu.triu().any(2)).sum(1).clamp(min=1) * zeros.any(1)
     lu.diagonal(0, -2, -1).masked_fill_(zeros, _NEGLIGIBLE)
-    return _from_lu(matrices, lu, pivots), zeros.any(1)
+    factors = _from_lu(matrices, lu, pivots)
+    factors.trusted.logical_and_((zeros.sum(1) == 1) | (n > _LARGE))
+    return factors, lost
 
 
 def _slow_det(matrices: Tensor) -> Unbounded:
-    result = Unbounded.of(matrices.new_full(matrices.shape[:1], math.nan))
-    pending = matrices.isfinite().flatten(1).all(1)
-    if matrices.shape[-1] > _LARGE:
-        factors, singular = _factor_large(matrices)
-        found = Unbounded.of(factors.mantissa * ~singular, factors.exponent)
-        result.put(found.at(factors.trusted), factors.trusted)
-        pending &= ~factors.trusted
-    result.put(det_and_cofactors(matrices[pending])[0], pending)
+    finite = matrices.isfinite().flatten(1).all(1)
+    result = Unbounded.of(torch.where(finite, 0, math.nan).to(matrices.dtype))
+    pending = (finite & (_idle_lines(matrices) == 0)).nonzero()[:, 0]
+    if len(pending):
+        factors, lost = _second_try(matrices[pending])
+        result.put(Unbounded.of(factors.mantissa.where(lost == 0, 0), factors.exponent), pending)
+        pending = pending[~factors.trusted & (lost == 0)]
+        result.put(det_and_cofactors(matrices[pending])[0], pending)
     return result
 
 
 def _slow_gradient(matrices: Tensor, weight: Tensor, log: bool) -> Tensor:
     result = torch.full_like(matrices, math.nan)
     finite = matrices.isfinite().flatten(1).all(1) & weight.isfinite()
-    result[finite & (weight == 0)] = 0
-    pending = finite & (weight != 0)
-    if matrices.shape[-1] > _LARGE:
-        factors, singular = _factor_large(matrices)
+    lost = _idle_lines(matrices)
+    pending = finite & (weight != 0) & (lost < (1 if log else 2))
+    if pending.any():
+        factors, lost_in_lu = _second_try(matrices)
         found, solved = _solve(factors, weight, log)
-        if log:
-            found[singular] = math.nan
+        # What the negligible pivot leaves in place of a zero.
+        noise = found.abs() < found.abs().amax((1, 2), keepdim=True) * _NEGLIGIBLE * _TAME
+        found.masked_fill_(noise & (lost_in_lu > 0)[:, None, None], 0)
+        lost = lost.maximum(lost_in_lu)
+        pending &= lost < (1 if log else 2)
         result[pending & solved] = found[pending & solved]
         pending &= ~solved
+    result[finite & ((weight == 0) | ((lost > 1) & (not log)))] = 0
 
     dets, cofactors = det_and_cofactors(matrices[pending])
     scale = Unbounded.of(weight[pending])

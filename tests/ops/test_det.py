@@ -54,12 +54,12 @@ def test_small_matrices_run_on_the_kernels(backend, dtype, n):
         check_against_float64(well_conditioned(count, n, dtype=dtype), backend.device)
 
 
-@pytest.mark.parametrize("n", [33, 48, 64, 65, 150])
+@pytest.mark.parametrize("n", [33, 48, 64, 65, 71, 96, 150, 256, 257])
 @pytest.mark.parametrize("dtype", REAL)
 def test_kernels_end_at_their_largest_order(backend, dtype, n):
     if backend.name == "emulator":
         pytest.skip("the emulator's tensors are on the CPU, so they get the CPU's limit")
-    with backend.runs(*(BOTH_KERNELS if n <= 64 and backend.name != "cuda" else ())):
+    with backend.runs(*(BOTH_KERNELS if n <= 256 and backend.name != "cuda" else ())):
         check_against_float64(well_conditioned(2, n, dtype=dtype), backend.device)
 
 
@@ -91,13 +91,16 @@ def test_any_strides_and_input_is_kept(backend, op):
 
 
 @both_ops
-def test_bits_do_not_depend_on_batch_or_threads(kernel_backend, op):
-    input = torch.randn(700, 5, 5, device=kernel_backend.device)
+@pytest.mark.parametrize(("count", "n"), [(700, 5), (7, 70)])
+def test_bits_do_not_depend_on_batch_or_threads(kernel_backend, op, count, n):
+    if n > 32 and kernel_backend.name in ("cuda", "emulator"):
+        pytest.skip("beyond the CUDA kernels")
+    input = well_conditioned(count, n).to(kernel_backend.device)
     input[3, 0] = 0
     threads, results = torch.get_num_threads(), []
     try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
+        for team in (1, 3):
+            torch.set_num_threads(team)
             results.append(value_and_gradient(op, input))
     finally:
         torch.set_num_threads(threads)
@@ -216,7 +219,7 @@ def test_raw_kernels_refuse_what_they_cannot_take(kernel_backend):
     def ones(*shape, dtype=None):
         return torch.ones(shape, dtype=dtype, device=kernel_backend.device)
 
-    for input in (ones(2, 3), ones(65, 65), ones(0, 0), ones(2, 2, dtype=torch.float16)):
+    for input in (ones(2, 3), ones(257, 257), ones(0, 0), ones(2, 2, dtype=torch.float16)):
         with pytest.raises(RuntimeError, match="the det kernels take"):
             torch.ops.fusezoo.det_forward(input)
     with pytest.raises(RuntimeError, match="expected a tensor of 4 elements"):

@@ -135,8 +135,8 @@ def test_cofactors_at_every_rank(backend, seed, n, deficit):
 @pytest.mark.parametrize("n", [20, 70, 140])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
 def test_larger_singular_and_scaled_matrices(backend, dtype, n):
-    if n > 20 and backend.name != "reference":
-        pytest.skip("every backend hands these to the reference")
+    if n > 32 and backend.name == "emulator":
+        pytest.skip("beyond the CUDA kernels")
     regular = well_conditioned(n, dtype=dtype)
     inverse = torch.linalg.inv(regular).mH
     singular, lower, scaled = batch = regular.repeat(3, 1, 1).to(backend.device)
@@ -159,7 +159,7 @@ def test_larger_singular_and_scaled_matrices(backend, dtype, n):
     assert [grad[0].isnan().all(), (grad[1] == 0).all(), grad[2].isfinite().all()] == [True] * 3
 
 
-@pytest.mark.parametrize("n", [32, 50, 300])
+@pytest.mark.parametrize("n", [32, 50, 100, 300])
 def test_regular_matrix_whose_det_underflows(backend, n):
     if n > 32 and backend.name == "emulator":
         pytest.skip("beyond the CUDA kernels")
@@ -188,9 +188,11 @@ def test_small_entries_are_not_taken_for_zero(backend):
 
 
 @both_ops
-@pytest.mark.parametrize("n", [2, 9])
+@pytest.mark.parametrize("n", [2, 9, 67])
 @pytest.mark.parametrize("bad", [math.nan, math.inf, 0.0])
 def test_a_bad_matrix_spares_its_neighbours(backend, bad, n, op):
+    if n > 32 and backend.name == "emulator":
+        pytest.skip("beyond the CUDA kernels")
     batch = well_conditioned(40, n).to(backend.device)
     clean = value_and_gradient(op, batch)
     batch[1, 0, -1] = batch[37, -1, 0] = bad
