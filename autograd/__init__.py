@@ -22,12 +22,17 @@ from fusezoo.autograd.elementwise import (
     relu,
     sigmoid,
     softmax,
+    sqrt,
     tanh,
     where,
 )
 from fusezoo.autograd.graph import Op, Value, find_topo_sort, no_grad
 from fusezoo.autograd.linalg import det, matmul, slogdet
-from fusezoo.autograd.shapes import broadcast_to, reshape, summation, transpose
+from fusezoo.autograd.shapes import broadcast_to, concatenate, reshape, stack, summation, transpose
+
+# Not in __all__, where `import *` would let them hide Python's own.
+abs, max, min = Tensor.abs, Tensor.max, Tensor.min
+argmax, argmin = Tensor.argmax, Tensor.argmin
 
 __all__ = [
     "Op",
@@ -38,6 +43,7 @@ __all__ = [
     "add_scalar",
     "broadcast_to",
     "compute_gradient_of_variables",
+    "concatenate",
     "det",
     "divide",
     "divide_scalar",
@@ -58,6 +64,8 @@ __all__ = [
     "sigmoid",
     "slogdet",
     "softmax",
+    "sqrt",
+    "stack",
     "summation",
     "tanh",
     "transpose",

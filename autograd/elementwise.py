@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fusezoo.autograd.graph import Array
-from fusezoo.autograd.tensor import Operand, Tensor, TensorOp, as_tensors
+from fusezoo.autograd.tensor import Operand, Tensor, TensorOp, as_tensors, either
 
 
 class Cast(TensorOp):
@@ -113,6 +113,22 @@ class Exp(TensorOp):
         return out_grad * node
 
 
+class Sqrt(TensorOp):
+    def compute(self, a: Array) -> ArrayLike:
+        return np.sqrt(a)
+
+    def gradient(self, out_grad: Tensor, node: Tensor) -> Tensor:
+        return out_grad / (2 * node)
+
+
+class Absolute(TensorOp):
+    def compute(self, a: Array) -> ArrayLike:
+        return np.abs(a)
+
+    def gradient(self, out_grad: Tensor, node: Tensor) -> Tensor:
+        return multiply(out_grad, np.sign(node.inputs[0].numpy()))
+
+
 class Sigmoid(TensorOp):
     def compute(self, a: Array) -> ArrayLike:
         one, small = np.ones_like(a), np.exp(-abs(a))
@@ -186,6 +202,15 @@ def exp(a: Operand) -> Tensor:
     return Exp()(a)
 
 
+def sqrt(a: Operand) -> Tensor:
+    return Sqrt()(a)
+
+
+def absolute(a: Operand) -> Tensor:
+    """Its derivative at 0 is 0."""
+    return Absolute()(a)
+
+
 def relu(a: Operand) -> Tensor:
     (a,) = as_tensors(a)
     return where(a.numpy() <= 0, 0, a)
@@ -203,12 +228,15 @@ def erf(a: Operand) -> Tensor:
     return Erf()(a)
 
 
-def softmax(a: Operand, dim: int = -1) -> Tensor:
+def softmax(a: Operand, dim: int = -1, *, axis: int | None = None) -> Tensor:
+    """Over one axis, by default the last."""
+    dim = either(None if dim == -1 else dim, axis, -1)
     powers = exp(_shift_to_zero_max(a, dim))
     return powers / powers.sum(dim, keepdims=True)
 
 
-def log_softmax(a: Operand, dim: int = -1) -> Tensor:
+def log_softmax(a: Operand, dim: int = -1, *, axis: int | None = None) -> Tensor:
+    dim = either(None if dim == -1 else dim, axis, -1)
     shifted = _shift_to_zero_max(a, dim)
     return shifted - log(exp(shifted).sum(dim, keepdims=True))
 

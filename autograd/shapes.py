@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fusezoo.autograd import elementwise
 from fusezoo.autograd.graph import Array
-from fusezoo.autograd.tensor import Axes, Operand, Tensor, TensorOp
+from fusezoo.autograd.tensor import Axes, Operand, Tensor, TensorOp, either
 
 
 def as_tuple(sizes: int | Sequence[int]) -> tuple[int, ...]:
@@ -22,8 +24,10 @@ class Rearrangement(TensorOp):
     """Does no arithmetic, so integers stay integers and can still serve as an index."""
 
     def __call__(self, *args: Operand) -> Tensor:
-        (a,) = args
-        return Tensor._from_op(self, (a,)) if isinstance(a, Tensor) else super().__call__(a)
+        tensors = tuple(a for a in args if isinstance(a, Tensor))
+        if len(tensors) == len(args) and len({a.dtype.kind for a in tensors}) == 1:
+            return Tensor._from_op(self, tensors)
+        return super().__call__(*args)
 
 
 class Transpose(Rearrangement):
@@ -80,6 +84,43 @@ class Summation(TensorOp):
         return out_grad.broadcast_to(a.shape)
 
 
+class Extreme(Rearrangement):
+    """The maximum or minimum, keeping the axes. As in NumPy, a NaN wins."""
+
+    def __init__(self, pick: Callable[..., Any], axes: tuple[int, ...] | None) -> None:
+        self.pick, self.axes = pick, axes
+
+    def compute(self, a: Array) -> ArrayLike:
+        return np.asarray(self.pick(a, self.axes, keepdims=True))
+
+    def gradient(self, out_grad: Tensor, node: Tensor) -> Tensor:
+        a = node.inputs[0].numpy()
+        chosen = (a == node.numpy()) | np.isnan(a)
+        return elementwise.where(chosen, out_grad / chosen.sum(self.axes, keepdims=True), 0)
+
+
+class Concatenate(Rearrangement):
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def compute(self, *parts: Array) -> ArrayLike:
+        return np.concatenate(parts, self.axis)
+
+    def gradient(self, out_grad: Tensor, node: Tensor) -> tuple[Tensor, ...]:
+        before = (slice(None),) * (self.axis % node.ndim)
+        edges = accumulate((part.shape[self.axis] for part in node.inputs), initial=0)
+        return tuple(out_grad[(*before, slice(*span))] for span in pairwise(edges))
+
+
+class Stack(Concatenate):
+    def compute(self, *parts: Array) -> ArrayLike:
+        return np.stack(parts, self.axis)
+
+    def gradient(self, out_grad: Tensor, node: Tensor) -> tuple[Tensor, ...]:
+        before = (slice(None),) * (self.axis % node.ndim)
+        return tuple(out_grad[(*before, position)] for position in range(len(node.inputs)))
+
+
 class Index(Rearrangement):
     def __init__(self, key: Any) -> None:
         parts = key if isinstance(key, tuple) else (key,)
@@ -122,6 +163,26 @@ def broadcast_to(a: Operand, shape: int | Sequence[int]) -> Tensor:
     return BroadcastTo(shape)(a)
 
 
-def summation(a: Operand, axes: Axes = None, *, keepdims: bool = False) -> Tensor:
+def summation(
+    a: Operand, axes: Axes = None, *, axis: Axes = None, keepdims: bool = False
+) -> Tensor:
     """Sums over one axis, several, or by default all."""
-    return Summation(axes, keepdims)(a)
+    return Summation(either(axes, axis), keepdims)(a)
+
+
+def extreme(pick: Callable[..., Any], a: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    axes = None if axes is None else as_tuple(axes)
+    kept = Extreme(pick, axes)(a)
+    return kept if keepdims else kept.reshape(kept.numpy().squeeze(axes).shape)
+
+
+def concatenate(
+    parts: Iterable[Operand], dim: int | None = None, *, axis: int | None = None
+) -> Tensor:
+    """Joins tensors along an axis that they have, by default the first."""
+    return Concatenate(either(dim, axis, 0))(*parts)
+
+
+def stack(parts: Iterable[Operand], dim: int | None = None, *, axis: int | None = None) -> Tensor:
+    """Joins tensors of one shape along a new axis, by default the first."""
+    return Stack(either(dim, axis, 0))(*parts)

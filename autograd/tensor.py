@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -94,8 +94,29 @@ class Tensor(Value):
             raise TypeError("NumPy would lose this Tensor's gradient: call .numpy() or .detach()")
         return np.array(self._array, dtype=dtype)
 
+    def item(self) -> Any:
+        """The one element, as a Python number."""
+        if self._array.size != 1:
+            raise ValueError(f"item: expected a tensor of one element, got shape {self.shape}")
+        return self._array.item()
+
+    def tolist(self) -> Any:
+        return self._array.tolist()
+
+    def __format__(self, spec: str) -> str:
+        """`f"{loss:.3f}"` formats the one element, or each of several."""
+        if not spec:
+            return str(self)
+        if self._array.size == 1:
+            return format(self.item(), spec)
+        each = {"all": lambda element: format(element, spec)}
+        return np.array2string(self._array, separator=", ", formatter=each)  # type: ignore[arg-type]
+
     def __float__(self) -> float:
-        return float(self._array.item())
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
 
     def __bool__(self) -> bool:
         return bool(self._array)
@@ -108,6 +129,54 @@ class Tensor(Value):
 
     def __getitem__(self, key: Any) -> Tensor:
         return shapes.Index(key)(self)
+
+    def _compare(self, holds: Callable[[Any, Any], Any], other: object) -> Tensor:
+        """A boolean constant, element by element."""
+        values = other._array if isinstance(other, Tensor) else other
+        if np.asarray(values).dtype.kind not in "fiub":
+            return NotImplemented  # type: ignore[no-any-return]
+        return Tensor._wrap(holds(self._array, values))
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return self._compare(np.less, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return self._compare(np.less_equal, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return self._compare(np.greater, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return self._compare(np.greater_equal, other)
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return self._compare(np.equal, other)
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return self._compare(np.not_equal, other)
+
+    # By identity, as in torch: sets and dicts of tensors never get as far as asking ==.
+    __hash__ = Value.__hash__
+
+    def __and__(self, other: Operand) -> Tensor:
+        return self._compare(np.bitwise_and, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return self._compare(np.bitwise_or, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> Tensor:
+        return Tensor._wrap(~self._array)
+
+    def all(self) -> bool:
+        return bool(self._array.all())
+
+    def any(self) -> bool:
+        return bool(self._array.any())
+
+    def __abs__(self) -> Tensor:
+        return elementwise.absolute(self)
 
     def __neg__(self) -> Tensor:
         return elementwise.negate(self)
@@ -154,18 +223,53 @@ class Tensor(Value):
     def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
         return shapes.transpose(self, axes)
 
+    @property
+    def T(self) -> Tensor:
+        """With the axes in reverse order, as in NumPy."""
+        result = self
+        for axis in range(self.ndim // 2):
+            result = result.transpose((axis, -1 - axis))
+        return result
+
     def reshape(self, shape: int | Sequence[int], *more_sizes: int) -> Tensor:
         return shapes.reshape(self, (*shapes.as_tuple(shape), *more_sizes))
 
     def broadcast_to(self, shape: int | Sequence[int]) -> Tensor:
         return shapes.broadcast_to(self, shape)
 
-    def sum(self, dim: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return shapes.summation(self, dim, keepdims=keepdims)
+    def sum(self, dim: Axes = None, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return shapes.summation(self, dim, axis=axis, keepdims=keepdims)
 
-    def mean(self, dim: Axes = None, *, keepdims: bool = False) -> Tensor:
-        total = self.sum(dim, keepdims=keepdims)
+    def mean(self, dim: Axes = None, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        total = self.sum(dim, axis=axis, keepdims=keepdims)
         return total / (self._array.size // max(total._array.size, 1))
+
+    def max(self, dim: Axes = None, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The values alone, as in NumPy. Equal maxima share the gradient."""
+        return shapes.extreme(np.max, self, either(dim, axis), keepdims)
+
+    def min(self, dim: Axes = None, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return shapes.extreme(np.min, self, either(dim, axis), keepdims)
+
+    def argmax(
+        self, dim: int | None = None, *, axis: int | None = None, keepdims: bool = False
+    ) -> Tensor:
+        """An integer constant: the first position of the maximum."""
+        return Tensor._wrap(np.argmax(self._array, either(dim, axis), keepdims=keepdims))
+
+    def argmin(
+        self, dim: int | None = None, *, axis: int | None = None, keepdims: bool = False
+    ) -> Tensor:
+        return Tensor._wrap(np.argmin(self._array, either(dim, axis), keepdims=keepdims))
+
+    def abs(self) -> Tensor:
+        return elementwise.absolute(self)
+
+    def sqrt(self) -> Tensor:
+        return elementwise.sqrt(self)
+
+    def tanh(self) -> Tensor:
+        return elementwise.tanh(self)
 
     def log(self) -> Tensor:
         return elementwise.log(self)
@@ -185,6 +289,13 @@ class TensorOp(Op):
 
     def __call__(self, *args: Operand) -> Tensor:
         return Tensor._from_op(self, as_tensors(*args))
+
+
+def either(dim: Any, axis: Any, default: int | None = None) -> Any:
+    """The axis or axes, under torch's name or NumPy's."""
+    if dim is not None and axis is not None:
+        raise TypeError(f"dim and axis mean the same: give one of them, got {dim} and {axis}")
+    return dim if dim is not None else default if axis is None else axis
 
 
 def as_tensors(*operands: Operand) -> tuple[Tensor, ...]:
