@@ -2,6 +2,9 @@
 #include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <cstdlib>
+#include <string_view>
+
 #include "cpu/parallel.h"
 #include "cpu/target.h"
 
@@ -29,19 +32,45 @@ FUSEZOO_EXPORT void fusezoo_set_isa(int isa) {
 
 int active_isa() { return chosen_isa.load(std::memory_order_relaxed); }
 
-// A large output is usually freshly mapped, and faulting it in 4 KB at a time takes longer than
-// the kernel. NumPy gives the same hint from the same size.
-void Call::note_buffer([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes,
-                       [[maybe_unused]] Access access) {
-#if defined(MADV_HUGEPAGE)
+#if defined(MADV_HUGEPAGE) && defined(__GLIBC__)
+namespace {
+
+// Whether glibc mapped this block for itself, and will unmap it when it is freed. Such a block
+// starts just past a page boundary, and the two words before it hold its distance from there and
+// its size with a flag. Another allocator's block does not pass for one.
+bool is_mapped_alone(uintptr_t address, size_t bytes) {
+  constexpr size_t kPage = 4096, kLargestPage = 65536, kHeader = 2 * sizeof(size_t), kIsMapped = 2;
+  if (address % kPage < kHeader) return false;
+  const size_t* const header = reinterpret_cast<const size_t*>(address - kHeader);
+  const size_t lead = header[0], mapped = lead + header[1] - kIsMapped;
+  return lead + kHeader == address % kPage && mapped % kPage == 0 && mapped > bytes &&
+         mapped - bytes <= 2 * kLargestPage;
+}
+
+bool huge_pages_wanted() {
+  static const bool wanted = [] {
+    const char* const setting = std::getenv("FUSEZOO_HUGE_PAGES");
+    return !setting || std::string_view(setting) != "0";
+  }();
+  return wanted;
+}
+
+}  // namespace
+
+// Faulting a freshly mapped output in 4 KB at a time takes longer than the kernel. On the heap the
+// advice would outlive the tensor, and swell whatever came to lie there next.
+void Call::note_buffer(const void* data, int64_t bytes, Access access) {
   constexpr uintptr_t kHugePage = 2 << 20;
   if (access != Access::kFill || bytes < int64_t{2 * kHugePage}) return;
   const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  if (!huge_pages_wanted() || !is_mapped_alone(address, bytes)) return;
   const uintptr_t begin = (address + kHugePage - 1) & -kHugePage,
                   end = (address + bytes) & -kHugePage;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
 }
+#else
+void Call::note_buffer(const void*, int64_t, Access) {}
+#endif
 
 void run_parallel(int64_t count, int64_t grain, RangeTask task, const void* body) {
   torch::stable::parallel_for(0, count, grain,
