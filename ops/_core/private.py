@@ -37,6 +37,7 @@ onednn_linear: Callable[..., Tensor] | None = _find("ops.mkldnn._linear_pointwis
 safe_softmax: Callable[[Tensor, int], Tensor] = _find("ops.aten._safe_softmax") or (
     lambda x, dim: x.masked_fill(idle := x.isneginf().all(dim, True), 0).softmax(dim) * ~idle
 )
+when_cuda_starts: Callable[[Any], Any] = _find("cuda._lazy_call", lambda call: call())
 
 
 def is_exporting() -> bool:
