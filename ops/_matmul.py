@@ -4,13 +4,15 @@ torch sends float32 products to MKL, which on AMD processors with AVX-512 takes 
 oneDNN that torch also carries.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusezoo.ops._core import private
-from fusezoo.ops._core.paths import apply, needs_grad, use_backward_kernel, use_kernel
+from fusezoo.ops._core.op import Op
+from fusezoo.ops._core.paths import use_kernel
 
 # oneDNN generates code for each new shape. From these sizes up, even that first call breaks even.
 _MIN_MULTIPLY_ADDS = 2**25
@@ -60,8 +62,7 @@ def fastest_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = input.reshape(-1, input.shape[-1])
-    tracked = needs_grad(rows, weight, bias)
-    output: Tensor = apply(_Linear, rows, weight, bias) if tracked else _product(rows, weight, bias)
+    output = _LINEAR.run((rows, weight, bias))
     return output.view(*input.shape[:-1], -1)
 
 
@@ -73,24 +74,35 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return private.onednn_linear(rows, weight, bias, "none", [], "")
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        wants_rows, wants_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(rows if wants_weight else None, weight if wants_rows else None)
-        ctx.is_transposed = not weight.is_contiguous()
-        return _product(rows, weight, bias)
+def _forward(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    saved = rows if weight.requires_grad else None, weight if rows.requires_grad else None
+    wants_bias = bias is not None and bias.requires_grad
+    return _product(rows, weight, bias), saved, (not weight.is_contiguous(), wants_bias)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight = ctx.saved_tensors
-        plain = use_backward_kernel(grad) and not torch.compiler.is_compiling()
-        product = _product if plain else torch.nn.functional.linear
-        grad_rows = None if weight is None else product(grad, weight.T)
-        grad_weight = None
-        if rows is not None:
-            # In the weight's own layout, which spares autograd a copy.
-            grad_weight = (
-                product(rows.T, grad.T).T if ctx.is_transposed else product(grad.T, rows.T)
-            )
-        return grad_rows, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
+
+def _backward(
+    is_last: bool,
+    grad: Tensor,
+    rows: Tensor | None,
+    weight: Tensor | None,
+    is_transposed: bool,
+    wants_bias: bool,
+) -> tuple[Tensor | None, ...]:
+    uses_onednn = is_last and not torch.compiler.is_compiling()
+    product = _product if uses_onednn else torch.nn.functional.linear
+    grad_rows = None if weight is None else product(grad, weight.T)
+    grad_weight = None
+    if rows is not None:
+        # In the weight's own layout, which spares autograd a copy.
+        grad_weight = product(rows.T, grad.T).T if is_transposed else product(grad.T, rows.T)
+    return grad_rows, grad_weight, grad.sum(0) if wants_bias else None
+
+
+_LINEAR: Op[Tensor] = Op(
+    "Linear",
+    torch.nn.functional.linear,
+    kernel=_product,
+    forward=_forward,
+    backward=partial(_backward, True),
+    graph_backward=partial(_backward, False),
+)

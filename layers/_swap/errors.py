@@ -7,3 +7,7 @@ class SwapError(RuntimeError):
 
 class UnsuitableError(Exception):
     """A module stays as it is. The message is the reason that the report gives."""
+
+
+def unknown_block(detail: str) -> UnsuitableError:
+    return UnsuitableError(f"unrecognised version or kind of block: {detail}")

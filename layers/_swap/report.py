@@ -7,8 +7,10 @@ from torch import nn
 
 from fusezoo.layers._swap.check import Check
 from fusezoo.layers._swap.errors import SwapError
-from fusezoo.layers._swap.retype import Change, class_of
+from fusezoo.layers._swap.retype import Change, class_of, stock_of
+from fusezoo.layers._swap.state import devices_of
 from fusezoo.ops import _matmul
+from fusezoo.ops._core import native
 
 
 class SwapReport:
@@ -17,8 +19,9 @@ class SwapReport:
     Attributes:
         swapped: Module name to what it runs now, with any way in which that differs from stock.
         skipped: Module name to why it was left alone.
-        check: With `example_inputs`: `output_error`, `gradient_error`, `ran_kernel` (by module
-            name), `stock_seconds` and `swapped_seconds`. Otherwise None.
+        check: With `example_inputs`: `output_error`, `gradient_error`, the `output_bound` and
+            `gradient_bound` that they were held to, `ran_kernel` (by module name),
+            `stock_seconds` and `swapped_seconds`. Otherwise None.
     """
 
     def __init__(
@@ -26,28 +29,33 @@ class SwapReport:
         changes: list[Change],
         skipped: list[tuple[str, type[nn.Module], str]],
         check: Check | None,
+        model: nn.Module | None = None,
     ) -> None:
-        self.swapped = {change.name: change.match.description for change in changes}
+        gains = defaultdict(list)
+        for change in changes:
+            gains[change.name].append(change.match.description)
+        self.swapped = {name: ", ".join(descriptions) for name, descriptions in gains.items()}
         self.skipped = {name: reason for name, _, reason in skipped}
         self.check = check
+        self._model = model
         self._changes = changes
         self._class_names = {name: cls.__name__ for name, cls, _ in skipped}
-        self._class_names |= {change.name: change.stock.__name__ for change in changes}
+        self._class_names |= {change.name: stock_of(change.module).__name__ for change in changes}
 
     def undo(self) -> None:
-        """Gives every swapped module its stock class back. A second call does nothing.
+        """Gives every swapped module the class back that it had. A second call does nothing.
 
         Raises:
-            SwapError: A module has been taken over since, as by FSDP. Nothing is undone.
+            SwapError: A module has been taken over since, as by FSDP or by a later swap. Nothing
+                is undone.
         """
-        for change in self._changes:
-            module = change.module
-            if class_of(module) is not change.fused or "forward" in vars(module):
+        for module, change in {change.module: change for change in self._changes}.items():
+            if class_of(module) is not change.after or "forward" in vars(module):
                 raise SwapError(
                     f"undo: the class or the forward of module '{change.name}' (now "
                     f"{type(module).__name__}) was replaced after the swap; remove that first"
                 )
-        for change in self._changes:
+        for change in reversed(self._changes):
             change.revert()
         self._changes = []
 
@@ -60,13 +68,28 @@ class SwapReport:
                 rows = [row[:3] + row[4:] for row in rows]
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        if _matmul.IS_FASTER and any(change.match.absorbed for change in self._changes):
-            lines.append("On this CPU, blocks run their large float32 products on oneDNN, not MKL.")
+        if self._changes and self._model is not None:
+            lines += self._paths(self._model)
         if self.check is not None:
-            lines += _summary(self.check)
+            lines += self.check.summary()
         if self.swapped and not self._changes:
             lines.append("The swap has been undone.")
         return "\n".join(lines)
+
+    def _paths(self, model: nn.Module) -> Iterator[str]:
+        """What runs on the devices that the model is on now."""
+        devices = {device.type for device in devices_of(model)} or {"cpu"}
+        if native.forced_reference:
+            yield "FUSEZOO_BACKEND=reference is set, so no kernel runs."
+            return
+        for device in sorted(devices - {"meta"}):
+            if native.backend(device) == "reference":
+                yield f"fusezoo has no kernels for {device}: there, modules run their own code."
+            elif device == "cpu" and _matmul.IS_FASTER and self._has_blocks():
+                yield "On this CPU, blocks run their large float32 products on oneDNN, not MKL."
+
+    def _has_blocks(self) -> bool:
+        return any(change.match.absorbed for change in self._changes)
 
     def _rows(self, outcome: str, details: dict[str, str]) -> Iterator[list[str]]:
         groups = defaultdict(list)
@@ -77,14 +100,3 @@ class SwapReport:
             if self.check is not None and outcome == "swapped":
                 ran = str(sum(self.check.ran_kernel[name] for name in names))
             yield [outcome, class_name, str(len(names)), ran, names[0] or "(the model)", detail]
-
-
-def _summary(check: Check) -> list[str]:
-    gradients = "nothing requires a gradient"
-    if check.gradient_error is not None:
-        gradients = f"gradients to {check.gradient_error:.1e}"
-    stock, swapped = check.stock_seconds * 1e3, check.swapped_seconds * 1e3
-    return [
-        f"With dropout off, outputs match to {check.output_error:.1e} and {gradients}.",
-        f"Step time: stock {stock:.2f} ms, swapped {swapped:.2f} ms ({stock / swapped:.2f}x).",
-    ]

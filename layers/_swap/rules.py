@@ -7,12 +7,12 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fusezoo.layers._swap.errors import UnsuitableError
-from fusezoo.layers._swap.retype import Fusion, Match
+from fusezoo.layers._swap.fusion import Match, Method, Rule
 
-_RULES: OrderedDict[int, tuple[type[nn.Module], Fusion | None]] = OrderedDict()
+_RULES: OrderedDict[int, tuple[type[nn.Module], Method | None]] = OrderedDict()
 
 
-def register_swap_rule(cls: type[nn.Module], forward: Fusion | None) -> RemovableHandle:
+def register_swap_rule(cls: type[nn.Module], forward: Method | None) -> RemovableHandle:
     """Tells `swap` what to do with modules of class `cls`, ahead of its built-in rules.
 
     The rule also covers subclasses that inherit `cls.forward`. The latest rule for a class wins.
@@ -45,5 +45,6 @@ def match_rule(stock: type[nn.Module]) -> Match | None:
             if forward is None:
                 raise UnsuitableError("a registered rule leaves it alone")
             name = getattr(forward, "__name__", type(forward).__name__)
-            return Match(forward, f"{name}; a registered rule, which only example_inputs checks")
+            note = "a registered rule, which only example_inputs checks"
+            return Match((Rule(forward),), f"{name}; {note}")
     return None

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from fusezoo.ops._core.private import version
+
 
 @contextmanager
 def preserved_rng(devices: set[torch.device]) -> Iterator[None]:
@@ -23,6 +25,18 @@ def preserved_rng(devices: set[torch.device]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def probing() -> Iterator[None]:
+    """Sets aside the caller's modes, for a probe that runs on the CPU."""
+    with (
+        preserved_rng(set()),
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+    ):
+        yield
+
+
 def devices_of(model: nn.Module) -> set[torch.device]:
     return {tensor.device for tensor in (*model.parameters(), *model.buffers())}
 
@@ -31,7 +45,7 @@ def devices_of(model: nn.Module) -> set[torch.device]:
 def preserved(model: nn.Module) -> Iterator[None]:
     """Rewinds the generators and the model's buffers, such as batch-norm statistics."""
     slots = [(module._buffers, dict(module._buffers)) for module in model.modules()]
-    values = [(buffer, buffer._version, buffer.detach().clone()) for buffer in _mutable(model)]
+    values = [(buffer, version(buffer), buffer.detach().clone()) for buffer in _mutable(model)]
     try:
         with preserved_rng(devices_of(model)):
             yield
@@ -40,9 +54,9 @@ def preserved(model: nn.Module) -> Iterator[None]:
             buffers.clear()
             buffers.update(saved)
         with torch.no_grad():
-            for buffer, version, value in values:
+            for buffer, before, value in values:
                 # Batch norm writes its statistics without bumping their version.
-                if buffer._version != version or _differs(buffer, value):
+                if version(buffer) != before or _differs(buffer, value):
                     buffer.copy_(value)
 
 

@@ -1,31 +1,38 @@
 """The `swap` function."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from fusezoo.layers._swap.check import check_swap
+from fusezoo.layers._swap.blocks import match_block
+from fusezoo.layers._swap.check import Example, check_swap
 from fusezoo.layers._swap.errors import UnsuitableError
-from fusezoo.layers._swap.example import Example
-from fusezoo.layers._swap.probe import Prober
-from fusezoo.layers._swap.recognise import match_block, match_layer
+from fusezoo.layers._swap.fusion import Match
+from fusezoo.layers._swap.leaves import list_compound_norm, match_leaf
 from fusezoo.layers._swap.report import SwapReport
-from fusezoo.layers._swap.retype import Change, Match, class_of, fused_class
+from fusezoo.layers._swap.retype import Change, changes_for, fusions_of, has_body, stock_of
+from fusezoo.layers._swap.rules import match_rule
+
+# Gives a match, or None for a module of no interest, or raises UnsuitableError with the reason.
+Recogniser = Callable[[nn.Module], Match | None]
 
 
 def swap(model: nn.Module, *, example_inputs: Any = None, blocks: bool = True) -> SwapReport:
     """Makes the norms, dropouts and GELUs of `model` run fused kernels, in place.
 
     Every module and parameter stays the same object, so optimizers, hooks, ties and state-dict
-    keys are unaffected. If anything fails, the model is left as it was.
+    keys are unaffected. If anything fails, the model is left as it was. A later call with more
+    options adds what they allow.
 
     Args:
         model: Any module.
         example_inputs: A tensor, a tuple of positional arguments or a mapping of keyword arguments
             for `model`. If given, outputs and gradients are compared before and after, and the
             report tells which modules ran a kernel and how long a step takes.
-        blocks: Also join bias + dropout + residual + norm, and bias + GELU, in known blocks.
+        blocks: Also join bias + dropout + residual + norm, and bias + GELU, in blocks.
 
     Returns:
         A report of what was swapped and what was skipped, with an `undo()` method.
@@ -39,33 +46,49 @@ def swap(model: nn.Module, *, example_inputs: Any = None, blocks: bool = True) -
         raise TypeError(f"swap: blocks must be True or False, got {blocks!r}")
     example = None if example_inputs is None else Example(model, example_inputs)
 
-    prober = Prober()
-    passes: list[Callable[[nn.Module], Match | None]] = [lambda module: match_layer(module, prober)]
-    if blocks:
-        passes.append(match_block)
-    modules = dict(model.named_modules())
-    changes: dict[str, Change] = {}
-    skipped: dict[str, str] = {}
+    names = {module: name for name, module in model.named_modules()}
+    changes: list[Change] = []
+    reasons: dict[nn.Module, str] = {}
     try:
-        for recognise in passes:
-            for name, module in modules.items():
-                if name in changes or name in skipped:
-                    continue
-                try:
-                    if match := recognise(module):
-                        stock = class_of(module)
-                        change = Change(
-                            name, module, stock, fused_class(stock, match.fusion), match
-                        )
-                        change.apply()
-                        changes[name] = change
-                except UnsuitableError as reason:
-                    skipped[name] = str(reason)
-        in_order = [changes[name] for name in modules if name in changes]
-        check = check_swap(example, in_order) if example and changes else None
+        for recognise in [_match_layer, *([_match_block] if blocks else []), list_compound_norm]:
+            _walk(names, recognise, changes, reasons)
+        places = {module: place for place, module in enumerate(names)}
+        changes.sort(key=lambda change: places[change.module])
+        check = check_swap(example, changes) if example and changes else None
     except BaseException:
-        for change in changes.values():
+        for change in reversed(changes):
             change.revert()
         raise
-    left = [(name, class_of(modules[name]), skipped[name]) for name in modules if name in skipped]
-    return SwapReport(in_order, left, check)
+    changed = {change.module for change in changes}
+    reasons = {m: "already fused" for m in names if fusions_of(m) and m not in changed} | reasons
+    skipped = [(name, stock_of(m), reasons[m]) for m, name in names.items() if m in reasons]
+    return SwapReport(changes, skipped, check, model)
+
+
+def _walk(
+    names: dict[nn.Module, str],
+    recognise: Recogniser,
+    changes: list[Change],
+    reasons: dict[nn.Module, str],
+) -> None:
+    """Adds to `changes` and `reasons`, taking children before their parents."""
+    for module in reversed(names):
+        try:
+            match = None if module in reasons else recognise(module)
+            for change in changes_for(module, match) if match else ():
+                changes.append(replace(change, name=names[change.module]))
+                changes[-1].apply()
+        except UnsuitableError as reason:
+            reasons[module] = str(reason)
+
+
+def _match_layer(module: nn.Module) -> Match | None:
+    if has_body(module):
+        return None
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UnsuitableError("it is compiled TorchScript")
+    return match_rule(stock_of(module)) or match_leaf(module)
+
+
+def _match_block(module: nn.Module) -> Match | None:
+    return None if has_body(module) else match_block(module)

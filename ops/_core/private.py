@@ -155,3 +155,9 @@ def checkpoint_frame() -> tuple[Any, bool]:
     if "target_frame_ref" in cells:
         return cells["target_frame_ref"].cell_contents(), True
     return cells["frame"].cell_contents if "frame" in cells else None, False
+
+
+def side_effects_allowed() -> Any:
+    """While compiling: what calls a function without Dynamo's check for side effects, or None."""
+    utils = torch._dynamo.utils
+    return getattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)

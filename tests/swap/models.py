@@ -2,13 +2,14 @@
 
 import copy
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 import transformers
 from torch import nn
 
 from fusezoo.layers._swap import swap
-from fusezoo.ops._core.native import kernel_calls
+from fusezoo.ops._core import native
 
 WIDTH, VOCABULARY = 32, 50
 _SIZES = {
@@ -77,6 +78,27 @@ def _torch(name, overrides):
     return model, {"src": source, "src_key_padding_mask": padding}
 
 
+class LowRank(nn.Module):
+    """As in LoRA libraries, it exposes the wrapped layer's weight and bias."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        shape = base.weight.shape[::-1] if isinstance(base, nn.Linear) else base.weight.shape
+        update = torch.linspace(-0.1, 0.1, shape[0] * shape[1], dtype=base.weight.dtype)
+        self.update = nn.Parameter(update.view(shape))
+
+    weight = property(lambda self: self.base.weight)
+    bias = property(lambda self: self.base.bias)
+
+    def forward(self, input):
+        return self.base(input) + input @ self.update
+
+
+def wrap(model, path):
+    model.set_submodule(path, LowRank(model.get_submodule(path)))
+
+
 def twins(name, **overrides):
     """The stock model, a swapped copy, and their inputs."""
     stock, inputs = build(name, **overrides)
@@ -101,9 +123,27 @@ def results(model, inputs):
     return {name: t.detach().double().cpu() for name, t in named.items() if t is not None}
 
 
+def assert_same_results(actual, expected, tolerance=1e-4):
+    """Holds each tensor to its own size, so that a small gradient cannot hide under a large one."""
+    assert actual.keys() == expected.keys()
+    # Some gradients, such as a key bias's, are zero but for the rounding of the large ones.
+    floor = 1e-8 * max(tensor.abs().max() for tensor in expected.values())
+    for name, exact in expected.items():
+        assert actual[name].shape == exact.shape, name
+        bound = tolerance * exact.abs().max() + floor
+        error = (actual[name] - exact).abs().max()
+        assert error <= bound, f"{name} is off by {error:.1e}, and may be by {bound:.1e}"
+
+
 def assert_matches_float64(swapped, stock, inputs):
-    expected = results(stock.double(), inputs)
-    torch.testing.assert_close(results(swapped, inputs), expected, rtol=1e-4, atol=1e-4)
+    assert_same_results(results(swapped, inputs), results(stock.double(), inputs))
+
+
+@contextmanager
+def without_kernels():
+    """As on a device that has no library."""
+    with mock.patch.dict(native.active, clear=True):
+        yield
 
 
 def classes(model):
@@ -113,9 +153,9 @@ def classes(model):
 @contextmanager
 def kernels_run():
     """Yields a dict that, after the block, counts the forward kernels by name."""
-    before = kernel_calls().copy()
+    before = native.kernel_calls().copy()
     counts = {}
     yield counts
-    for (name, _), count in (kernel_calls() - before).items():
+    for (name, _), count in (native.kernel_calls() - before).items():
         if not name.endswith(("backward", "mask")):
             counts[name.removesuffix("_forward")] = count

@@ -1,5 +1,7 @@
 """Blocks skip their children's `__call__`, and must stop doing so whenever that would show."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -14,8 +16,8 @@ from tests.swap.models import (
     build,
     kernels_run,
     main_output,
-    results,
     twins,
+    wrap,
 )
 
 MODELS = ["gpt2", "bert", "encoder", "pre-norm-encoder"]
@@ -74,26 +76,6 @@ def test_global_hooks_see_every_module(name):
         return seen
 
     assert called(swapped) == called(stock)
-
-
-class LowRank(nn.Module):
-    """As in LoRA libraries, it exposes the wrapped layer's weight and bias."""
-
-    def __init__(self, base):
-        super().__init__()
-        self.base = base
-        shape = base.weight.shape[::-1] if isinstance(base, nn.Linear) else base.weight.shape
-        self.update = nn.Parameter(torch.linspace(-0.1, 0.1, shape[0] * shape[1]).view(shape))
-
-    weight = property(lambda self: self.base.weight)
-    bias = property(lambda self: self.base.bias)
-
-    def forward(self, input):
-        return self.base(input) + input @ self.update
-
-
-def wrap(model, path):
-    model.set_submodule(path, LowRank(model.get_submodule(path)))
 
 
 def subclass(model, path):
@@ -230,8 +212,8 @@ def gated_attention(self, hidden_states, **kwargs):
     ("cls", "forward", "reason"),
     [
         (modeling_gpt2.GPT2Block, parallel_block, "in another way"),
-        (modeling_gpt2.GPT2Block, older_block, "takes hidden_states, layer_past"),
-        (modeling_gpt2.GPT2Attention, gated_attention, "its attention"),
+        (modeling_gpt2.GPT2Block, older_block, "in another way"),
+        (modeling_gpt2.GPT2Attention, gated_attention, "in another way"),
     ],
 )
 def test_another_version_of_a_gpt2_block_is_left_alone(monkeypatch, cls, forward, reason):
@@ -298,6 +280,6 @@ def test_a_subclass_that_overrides_part_of_the_torch_layer_is_left_alone():
 def test_a_block_whose_linear_was_wrapped_earlier_is_still_joined():
     model, inputs = build("bert")
     wrap(model, "bert.encoder.layer.0.output.dense")
-    expected = results(model, inputs)
+    stock = copy.deepcopy(model)
     assert "bert.encoder.layer.0.output" in swap(model).swapped
-    torch.testing.assert_close(results(model, inputs), expected, rtol=1e-4, atol=1e-4)
+    assert_matches_float64(model, stock, inputs)

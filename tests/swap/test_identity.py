@@ -170,7 +170,7 @@ def test_a_failure_midway_leaves_the_model_as_it_was(monkeypatch, error):
     apply = retype.Change.apply
 
     def fail_late(change):
-        if change.name == "bert.encoder.layer.1.output":
+        if change.name == "bert.encoder.layer.0.output":
             assert classes(model) != stock
             raise error
         apply(change)

@@ -7,21 +7,26 @@ import torch
 from torch import Tensor, nn
 
 from fusezoo import ops
+from fusezoo.layers._replay import as_in_forward
+from fusezoo.layers._swap.fusion import Fusion, Method
+from fusezoo.layers._swap.source import Code
 from fusezoo.ops._core.layouts import in_memory_order
-from fusezoo.ops._core.paths import use_kernel
+from fusezoo.ops._core.paths import device_type, use_kernel
 
 _OUTPUT_DTYPES: dict[tuple[Any, ...], torch.dtype] = {}
 
 
 @dataclass(frozen=True)
-class Leaf:
+class Leaf(Fusion):
     """A one-input formula that a module was found to compute."""
 
-    # The plain attributes that the module had when probed. Once one changes, the finding is void.
-    settings: tuple[tuple[str, Any], ...]
+    # The settings that the module had when probed. Once one changes, the finding is void.
+    assumptions: Code
     # Whether the stock output is laid out like the input, on which a later `view` may rely.
     keeps_strides: bool
 
+    kind = "leaf"
+    is_body = True
     elementwise: ClassVar[bool] = False
 
     @property
@@ -29,7 +34,8 @@ class Leaf:
         """The trailing shape that every input has."""
         return ()
 
-    def tensors(self, module: nn.Module) -> tuple[Tensor | None, ...]:
+    def tensors(self, module: nn.Module) -> tuple[Tensor | None, ...] | None:
+        """The operands that `compute` takes from the module; None if they are not as probed."""
         return ()
 
     def compute(self, input: Tensor, *tensors: Tensor | None) -> Tensor:
@@ -38,31 +44,34 @@ class Leaf:
     def describe(self) -> str:
         raise NotImplementedError
 
-    def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or not self.covers(module, args[0]):
-            return NotImplemented
-        return self.run(module, args[0], self.tensors(module))
+    def members(self, stock: type[nn.Module], forward: Method) -> dict[str, Method]:
+        hold = self.assumptions.function()
 
-    def covers(self, module: nn.Module, input: Any) -> bool:
-        if not is_ordinary(input) or input.dim() < len(self.row_shape):
-            return False
-        if input.shape[input.dim() - len(self.row_shape) :] != self.row_shape:
-            return False
-        for name, probed in self.settings:
-            value = getattr(module, name, None)
-            if type(value) is not type(probed) or value != probed:
-                return False
-        return True
+        def fused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if len(args) == 1 and not kwargs and self.covers(args[0]):
+                holds = as_in_forward(hold(module), module, "assumptions")
+                tensors = self.tensors(module) if holds else None
+                output = None if tensors is None else self.run(module, args[0], tensors)
+                if output is not None:
+                    return output
+            return forward(module, *args, **kwargs)
 
-    def run(self, module: nn.Module, input: Tensor, tensors: tuple[Tensor | None, ...]) -> Any:
+        return {"forward": fused, "_fusezoo_assumptions_hold": hold}
+
+    def covers(self, input: Any) -> bool:
+        return is_ordinary(input)
+
+    def run(
+        self, module: nn.Module, input: Tensor, tensors: tuple[Tensor | None, ...]
+    ) -> Tensor | None:
         if not use_kernel(input, *tensors):
-            return NotImplemented
+            return None
         if not self.keeps_strides or input.is_contiguous():
-            return self._run_in_stock_dtype(module, input, tensors)
+            return self._run_in_stock_dtype(module, input.contiguous(), tensors)
         # Rows have to stay last when the dimensions are put in memory order.
         rows_are_last = len(self.row_shape) <= 1 and min(input.stride()) == input.stride(-1)
         if torch.compiler.is_compiling() or not (self.elementwise or rows_are_last):
-            return NotImplemented
+            return None
         return in_memory_order(lambda rows: self._run_in_stock_dtype(module, rows, tensors), input)
 
     def _run_in_stock_dtype(
@@ -80,10 +89,10 @@ class Leaf:
         """Asks the stock forward, on one row: classes differ, and so does autocast by device."""
         if torch.compiler.is_compiling():
             return self._run_stock_row(module, input).dtype  # the compiler drops the unused ops
-        device = input.device.type
+        device = device_type(input)
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        key = (type(module), device, autocast, input.dtype)
-        key += tuple(None if tensor is None else tensor.dtype for tensor in tensors)  # type: ignore[assignment]
+        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+        key = (type(module), device, autocast, input.dtype, *dtypes)
         if key not in _OUTPUT_DTYPES:
             _OUTPUT_DTYPES[key] = self._run_stock_row(module, input).dtype
         return _OUTPUT_DTYPES[key]
@@ -97,7 +106,7 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Norm(Leaf):
-    kind: str  # "layer" or "rms"
+    formula: str  # "layer" or "rms"
     shape: tuple[int, ...]  # empty for the last dimension, whatever its width
     eps: float
     weight: str | None  # attribute names
@@ -108,16 +117,26 @@ class Norm(Leaf):
     def row_shape(self) -> tuple[int, ...]:
         return self.shape
 
-    def covers(self, module: nn.Module, input: Any) -> bool:
-        return super().covers(module, input) and input.dim() > 0
+    def covers(self, input: Any) -> bool:
+        if not is_ordinary(input):
+            return False
+        shape: tuple[int, ...] = input.shape
+        return shape[-len(self.shape) :] == self.shape if self.shape else len(shape) > 0
 
-    def tensors(self, module: nn.Module) -> tuple[Tensor | None, ...]:
-        return tuple(getattr(module, name) if name else None for name in (self.weight, self.bias))
+    def tensors(self, module: nn.Module) -> tuple[Tensor | None, ...] | None:
+        weight = getattr(module, self.weight, None) if self.weight else None
+        bias = getattr(module, self.bias, None) if self.bias else None
+        if (self.weight and not self._fits(weight)) or (self.bias and not self._fits(bias)):
+            return None
+        return weight, bias
+
+    def _fits(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value.shape == self.shape and value.is_floating_point()
 
     def compute(self, input: Tensor, *tensors: Tensor | None) -> Tensor:
         weight, bias = tensors
         shape = self.shape or (input.shape[-1],)
-        if self.kind == "rms":
+        if self.formula == "rms":
             output = ops.rms_norm(input, shape, weight, self.eps, weight_offset=self.weight_offset)
             return output if bias is None else output + bias
         if weight is not None and self.weight_offset:
@@ -128,7 +147,7 @@ class Norm(Leaf):
 
     def describe(self) -> str:
         scale = f" scaled by {self.weight_offset:g} + {self.weight}" if self.weight_offset else ""
-        return f"{self.kind}_norm{scale}"
+        return f"{self.formula}_norm{scale}"
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from fusezoo.layers._swap.errors import UnsuitableError
-from fusezoo.layers._swap.leaves import Gelu, Leaf, Norm
-from fusezoo.layers._swap.replica import ProbeRejectedError, Replica, attributes_of, tensor_shapes
-from fusezoo.layers._swap.retype import Match, class_of
-from fusezoo.layers._swap.state import preserved_rng
+from fusezoo.layers._swap.fusion import Match
+from fusezoo.layers._swap.leaves.formulas import Gelu, Leaf, Norm
+from fusezoo.layers._swap.leaves.reads import assumptions_of
+from fusezoo.layers._swap.leaves.replica import ProbeRejectedError, Replica, tensor_shapes
+from fusezoo.layers._swap.retype import stock_of
+from fusezoo.layers._swap.source import Code
+from fusezoo.layers._swap.state import probing
 
 # Float32 rounding stays under 1e-6. An unbiased variance is off by 1 / (2 * width), which these
 # bounds expose up to a width of 100,000.
@@ -24,59 +27,47 @@ _MAX_ROW_SIZE = 2**18
 _MAX_TENSORS = 3
 _LEADING_SHAPES = [(5,), (2, 3), (2, 1, 3), (1, 2, 3, 1)]
 _FREE_WIDTHS = [(24,), (37,)]
-_SCALARS = (bool, int, float, str, type(None), torch.dtype)
+# A match or the reason for none, for each set of assumptions and tensor shapes.
+_FINDINGS: dict[tuple[Any, ...], Match | str] = {}
 
 
-class Prober:
-    """Probes modules, once for each combination of class, attributes and tensor shapes."""
-
-    def __init__(self) -> None:
-        self._findings: dict[tuple[Any, ...], Match | str] = {}
-
-    def match(self, module: nn.Module) -> Match:
-        if any(name != "parametrizations" for name in module._modules):
-            raise UnsuitableError("it has its own forward over child modules")
-        if any(map(nn.parameter.is_lazy, module.parameters())):
-            raise UnsuitableError("it is lazy and has not run yet")
-        shapes = tensor_shapes(module)
-        attributes = [(k, v if _is_plain(v) else id(v)) for k, v in attributes_of(module).items()]
-        key = (class_of(module), *attributes, *shapes.items())
-        if key not in self._findings:
-            try:
-                self._findings[key] = _probe(module, shapes)
-            except UnsuitableError as reason:
-                self._findings[key] = str(reason)
-            except Exception as error:  # the module's own code, such as a custom backward
-                self._findings[key] = f"probing it raised {type(error).__name__}: {error}"
-        finding = self._findings[key]
-        if isinstance(finding, str):
-            raise UnsuitableError(finding)
-        return finding
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, _SCALARS) or (isinstance(value, tuple) and all(map(_is_plain, value)))
-
-
-def _probe(module: nn.Module, shapes: dict[str, tuple[int, ...]]) -> Match:
-    parameters = list(inspect.signature(class_of(module).forward).parameters.values())[1:]
-    if len(parameters) != 1:
+def match_by_probing(module: nn.Module) -> Match:
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise UnsuitableError("it is lazy and has not run yet")
+    if len(inspect.signature(stock_of(module).forward).parameters) != 2:
         raise UnsuitableError("its forward does not take exactly one input")
-    with (
-        preserved_rng(set()),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
-    ):
-        probe = _Probe(module, list(shapes), _row_shape(module, shapes))
-        leaf = next((leaf for leaf in probe.candidates() if probe.fits(leaf)), None)
-        if leaf is None:
-            raise UnsuitableError("its output is not that of a layer norm, an RMS norm or a GELU")
-        probe.verify(leaf)
-        leaf = dataclasses.replace(leaf, keeps_strides=probe.keeps_strides())
-        note = "" if probe.rounds_once(leaf) else "; rounding order differs (fused rounds once)"
-    return Match(leaf, leaf.describe() + note)
+    shapes = tensor_shapes(module)
+    row_shape = _row_shape(module, shapes)
+    try:
+        assumptions = assumptions_of(module, shapes)
+        key = (assumptions, row_shape, *shapes)
+        if key not in _FINDINGS:
+            _FINDINGS[key] = _probe(module, list(shapes), row_shape, assumptions)
+    except UnsuitableError:
+        raise
+    except Exception as error:  # the module's own code, such as a custom backward
+        raise UnsuitableError(f"probing it raised {type(error).__name__}: {error}") from error
+    if isinstance(finding := _FINDINGS[key], str):
+        raise UnsuitableError(finding)
+    return finding
+
+
+def _probe(
+    module: nn.Module, names: list[str], shape: tuple[int, ...], assumptions: Code
+) -> Match | str:
+    with probing(), torch.enable_grad():
+        try:
+            probe = _Probe(module, names, shape, assumptions)
+            leaf = next((leaf for leaf in probe.candidates() if probe.fits(leaf)), None)
+            if leaf is None:
+                return "its output is not that of a layer norm, an RMS norm or a GELU"
+            probe.verify(leaf)
+            leaf = dataclasses.replace(leaf, keeps_strides=probe.keeps_strides())
+            rounds_once = probe.rounds_once(leaf)
+        except UnsuitableError as reason:
+            return str(reason)
+    note = "" if rounds_once else "; rounding order differs (fused rounds once)"
+    return Match((leaf,), leaf.describe() + note)
 
 
 def _row_shape(module: nn.Module, shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
@@ -100,21 +91,23 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 class _Probe:
     """One module under examination. The yardstick is the candidate formula in float64."""
 
-    def __init__(self, module: nn.Module, names: list[str], shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, module: nn.Module, names: list[str], shape: tuple[int, ...], assumptions: Code
+    ) -> None:
         self.replica = Replica(module)
         self.names = names
         self.shape = shape
         self.rows = [shape] if shape else _FREE_WIDTHS
-        self.settings = tuple((k, v) for k, v in attributes_of(module).items() if _is_plain(v))
+        self.assumptions = assumptions
         self.generator = torch.Generator().manual_seed(0)
 
     def candidates(self) -> Iterator[Leaf]:
         if not self.shape:
-            yield from (Gelu(self.settings, False, form) for form in ("none", "tanh"))
+            yield from (Gelu(self.assumptions, False, form) for form in ("none", "tanh"))
         roles = [(None, None), *itertools.permutations([*self.names, None], 2)]
         for kind, (weight, bias) in itertools.product(("rms", "layer"), roles):
             for offset in (0.0, 1.0) if weight else (0.0,):
-                norm = Norm(self.settings, False, kind, self.shape, 0.0, weight, bias, offset)
+                norm = Norm(self.assumptions, False, kind, self.shape, 0.0, weight, bias, offset)
                 eps = self._measure_eps(norm)
                 if 0 <= eps < 1:
                     yield dataclasses.replace(norm, eps=eps)
@@ -127,11 +120,11 @@ class _Probe:
         }
         tensors = {name: input.new_full(self.shape, value) for name, value in values.items()}
         output = self.replica(input, tensors).double()
-        centred = input.double() - (input.double().mean() if norm.kind == "layer" else 0.0)
+        centred = input.double() - (input.double().mean() if norm.formula == "layer" else 0.0)
         eps = float((centred.norm() / output.norm()).square() - centred.square().mean())
         if abs(eps) < 1e-28:
             return 0.0
-        declared = (value for _, value in self.settings if isinstance(value, float))
+        declared = (value for value in self.assumptions.objects if isinstance(value, float))
         return next(
             (v for v in declared if math.isclose(v, eps, rel_tol=1e-5)), float(f"{eps:.6g}")
         )
@@ -215,7 +208,9 @@ class _Probe:
         input = ((self._random(*shape) + 0.5) * scale).to(dtype).requires_grad_()
         tensors = {n: self._random(*self.shape).to(dtype).requires_grad_() for n in self.names}
         stock = self.replica(input, tensors)
-        operands = (None if t is None else t.double() for t in leaf.tensors(self.replica.module))
+        operands = (
+            None if t is None else t.double() for t in leaf.tensors(self.replica.module) or ()
+        )
         return stock, leaf.compute(input.double(), *operands), [input, *tensors.values()]
 
     def _random(self, *shape: int) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusezoo.layers._swap.state import devices_of, preserved
+from fusezoo.ops._core.private import accumulation_hooks
 
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -63,7 +64,7 @@ class Example:
             for parameter in self.model.parameters():
                 stack.callback(setattr, parameter, "grad", parameter.grad)
                 # Such hooks may step an optimizer.
-                if hooks := parameter._post_accumulate_grad_hooks:
+                if hooks := accumulation_hooks(parameter):
                     stack.callback(hooks.update, dict(hooks))
                     hooks.clear()
             yield

@@ -16,8 +16,9 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from fusezoo.layers._swap.errors import UnsuitableError
-from fusezoo.layers._swap.retype import class_of
+from fusezoo.layers._swap.retype import stock_of
 from fusezoo.layers._swap.state import preserved
+from fusezoo.ops._core.private import version
 
 _REDUCTIONS = {"mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm"}
 _ARITHMETIC = {
@@ -83,7 +84,7 @@ class Replica:
     """A copy of a childless module that has no hooks and takes its tensors from the caller."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = object.__new__(class_of(module))
+        self.module = object.__new__(stock_of(module))
         nn.Module.__init__(self.module)
         try:
             attributes = copy.deepcopy(attributes_of(module), {id(module): self.module})
@@ -126,7 +127,7 @@ class ProbeRejectedError(UnsuitableError):
 def _revision(value: Any) -> Any:
     """Something that moves when `value` is changed in place."""
     if isinstance(value, Tensor):
-        return value._version
+        return version(value)
     if isinstance(value, dict):
         return [id(item) for item in value.values()]
     if isinstance(value, list | set):

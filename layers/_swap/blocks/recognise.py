@@ -1,0 +1,66 @@
+"""Decides what becomes of a module that has children, once those are swapped."""
+
+from typing import Any
+
+from torch import nn
+
+from fusezoo.layers._swap.blocks import encoder_layer, joins
+from fusezoo.layers._swap.blocks.attention import assume_forward
+from fusezoo.layers._swap.blocks.decorators import layers_of
+from fusezoo.layers._swap.blocks.left import looks_like_block, why_unjoined
+from fusezoo.layers._swap.blocks.patterns import Join, rewrite
+from fusezoo.layers._swap.blocks.probe import confirm
+from fusezoo.layers._swap.blocks.program import Block, entry_conditions, function_of, write
+from fusezoo.layers._swap.blocks.tracer import trace
+from fusezoo.layers._swap.errors import UnsuitableError
+from fusezoo.layers._swap.fusion import Match
+from fusezoo.layers._swap.retype import require_free, stock_of
+from fusezoo.ops._core.private import has_hooks
+
+
+def match_block(block: nn.Module) -> Match | None:
+    if not looks_like_block(block):
+        return None
+    if isinstance(block, nn.Sequential):
+        raise UnsuitableError("the layers of an nn.Sequential are fused one by one")
+    require_free(block)
+    stock = stock_of(block)
+    own = layers_of(stock.forward)[-1]
+    if is_encoder_layer := isinstance(block, nn.TransformerEncoderLayer):
+        encoder_layer.require_torchs_own(stock)
+    function: Any = encoder_layer.restated if is_encoder_layer else own
+    traced = trace(block, function)
+    parts = list(rewrite(traced))
+    kernels = [join for join in parts if join.description]
+    if not kernels:
+        if reason := why_unjoined(traced):
+            raise UnsuitableError(reason)
+        return None
+
+    steps = [step for join in parts for step in join.steps]
+    new = function_of(write(traced, steps, own, []), own)
+    confirm(block, traced, own, new, **{"training": True} if is_encoder_layer else {})
+    conditions = entry_conditions(traced)
+    notes = [note for join in kernels for note in _notes(block, join)]
+    if is_encoder_layer:
+        conditions.append(f"{traced.source.name(encoder_layer.is_training)}(self, src)")
+        notes.insert(0, "inference stays with torch")
+    assume_forward(traced.source, stock)
+    found = sorted({join.description for join in kernels})
+    descriptions = ", ".join(text for text in found if f"bias + {text}" not in found)
+    return Match(
+        (Block(write(traced, steps, own, conditions), traced.source.assumptions()),),
+        "; ".join([descriptions, *dict.fromkeys(notes)]),
+        tuple(path for join in kernels for path in join.absorbed),
+        {name: match for join in kernels for name, match in join.children.items()},
+    )
+
+
+def _notes(block: nn.Module, join: Join) -> list[str]:
+    """What keeps a part of the kernel's work with the block's own modules, as things stand."""
+    modules = dict(block.named_modules(remove_duplicate=False))
+    paths = [path for path in (join.linear, *join.absorbed) if path in modules]
+    notes = [f"not while {path} has a hook" for path in paths if has_hooks(modules[path])]
+    if join.linear in modules and not joins.is_linear(linear := modules[join.linear]):
+        notes.append(f"{join.linear} is a {type(linear).__name__}, and adds its own bias")
+    return notes
