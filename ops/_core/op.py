@@ -50,8 +50,9 @@ class Op(Generic[Result]):
 
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             saved, settings = ctx.saved_tensors, ctx.settings
-            is_last = not is_grad_enabled() and grads[0] is not None
-            if (is_last and self.accepts(*grads)) or is_compiling():
+            if grads[0] is not None and (
+                (not is_grad_enabled() and self.accepts(*grads)) or is_compiling()
+            ):
                 return None, *self.backward(*grads, *saved, *settings)
             if self.graph_backward is None:
                 return None, *reference_gradients(self.reference, saved, settings, grads)

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
 import torch
 
 import fusezoo
@@ -82,8 +81,13 @@ def test_the_softmax_of_a_masked_row_is_zero_either_way(monkeypatch):
         ]
 
 
-@pytest.mark.parametrize("folder", ["ops"])
-def test_no_other_file_reaches_into_torch(folder):
-    reach = re.compile(r"\b(torch|forward_ad)(\.\w+)*\._[A-Za-z]")
-    sources = (Path(fusezoo.__file__).parent / folder).rglob("*.py")
-    assert [path.name for path in sources if reach.search(path.read_text())] == ["private.py"]
+def test_no_other_file_reaches_into_torch():
+    reach = re.compile(r"""(?<!["'])\b(torch|forward_ad)(\.\w+)*( import |\.)_[A-Za-z]""")
+    root = Path(fusezoo.__file__).parent
+    # rglob does not follow the symlinks of a checkout.
+    sources = [
+        *root.glob("*.py"),
+        *(path for part in root.iterdir() for path in part.rglob("*.py")),
+    ]
+    found = {path.name for path in sources if reach.search(path.read_text())}
+    assert found == {"private.py"}
