@@ -1,7 +1,7 @@
 """When a fused subclass of a torch layer has to act as the torch layer does."""
 
 import sys
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from torch import Tensor, nn
 from torch.fx import Proxy
@@ -25,7 +25,9 @@ def lacks_kernels(input: Any) -> bool:
     if device_type(input) in native.active:
         return False
     # The reference is slower than torch's op, but has the right derivatives under torch.func.
-    return not (use_kernel(input) or native.forced_reference or is_intercepted())
+    # For a quantized input, the op's error is the one that says what to do.
+    wants_op = native.forced_reference or is_intercepted() or input.is_quantized
+    return not (use_kernel(input) or wants_op)
 
 
 def run_as(base: type[nn.Module], layer: nn.Module, input: Any) -> Tensor:
@@ -44,3 +46,11 @@ def run_as(base: type[nn.Module], layer: nn.Module, input: Any) -> Tensor:
             node = ("call_method", "forward", (layer, input)) if has_hooks(layer) else node
             return cast(Tensor, tracer.create_proxy(*node, {}))
     return cast(Tensor, base.forward(layer, input))
+
+
+def refuse_script(module: nn.Module) -> NoReturn:
+    """As `__prepare_scriptable__`, which `torch.jit.script` calls on every module first."""
+    raise TypeError(
+        f"torch.jit.script cannot compile {module._get_name()}: call undo() on the swap's report "
+        "first, or use torch.export"
+    )

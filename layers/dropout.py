@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusezoo.layers._redirect import redirected
-from fusezoo.layers._stock import lacks_kernels, original, run_as
+from fusezoo.layers._stock import lacks_kernels, original, refuse_script, run_as
 from fusezoo.ops import dropout
 
 _TORCH_FORWARD = original(nn.Dropout)
@@ -13,6 +13,8 @@ _TORCH_FORWARD = original(nn.Dropout)
 
 class FusedDropout(nn.Dropout):
     """`nn.Dropout`, saving one bit an element. Its masks differ from torch's for the same seed."""
+
+    __prepare_scriptable__ = refuse_script
 
     def forward(self, input: Tensor) -> Tensor:
         if nn.Dropout.forward is not _TORCH_FORWARD:

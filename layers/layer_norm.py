@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fusezoo.layers._replay import as_in_forward
-from fusezoo.layers._stock import lacks_kernels, original, run_as
+from fusezoo.layers._stock import lacks_kernels, original, refuse_script, run_as
 from fusezoo.ops import layer_norm
 
 _TORCH_FORWARD = original(nn.LayerNorm)
@@ -15,6 +15,7 @@ class FusedLayerNorm(nn.LayerNorm):
 
     # `swap` changes a module's class, and runs no constructor.
     _was_swapped = True
+    __prepare_scriptable__ = refuse_script
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fusezoo.layers._replay import as_in_forward
-from fusezoo.layers._stock import lacks_kernels, original, run_as
+from fusezoo.layers._stock import lacks_kernels, original, refuse_script, run_as
 from fusezoo.ops import rms_norm
 from fusezoo.ops._core.checks import check_number
 
@@ -18,6 +18,7 @@ class FusedRMSNorm(nn.RMSNorm):
     """
 
     weight_offset: float = 0.0
+    __prepare_scriptable__ = refuse_script
 
     def __init__(
         self,

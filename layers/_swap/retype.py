@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.nn.utils import parametrize
 
+from fusezoo.layers._stock import refuse_script
 from fusezoo.layers._swap.errors import UnsuitableError
 from fusezoo.layers._swap.fusion import Fusion, Match, Method, Scope, TorchLayer, within
 from fusezoo.layers.dropout import FusedDropout
@@ -46,6 +47,7 @@ class Swapped(nn.Module):
     _fusezoo_stock: ClassVar[type[nn.Module]]
     _fusezoo_fusions: ClassVar[tuple[Fusion, ...]]
     _fusezoo_forward: ClassVar[Method]  # tells whether the generated class has been patched
+    __prepare_scriptable__ = refuse_script
 
     def _get_name(self) -> str:
         return f"Fused{self._fusezoo_stock.__name__}"

@@ -113,6 +113,13 @@ def test_fx_runs_a_hook_once_and_follows_eval():
     assert fx.symbolic_trace(swapped).eval()(torch.ones(9)).tolist() == [2] * 9
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("leaf", LEAVES)
+def test_torchscript_says_to_undo(leaf):
+    with pytest.raises(TypeError, match=r"undo\(\)"):
+        torch.jit.script(pair(nn.Sequential(LEAVES[leaf]()))[1])
+
+
 def quantized(model, input):
     model.eval().qconfig = quantization.default_qconfig
     prepared = quantization.prepare(model)

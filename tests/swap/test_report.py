@@ -51,6 +51,11 @@ def test_other_mlps_are_listed(name, options, path, reason):
     assert reason in swap(build(name, **options)[0]).skipped[path]
 
 
+def test_a_block_says_that_cross_attention_is_not_joined():
+    report = swap(build("gpt2", add_cross_attention=True)[0])
+    assert report.swapped["transformer.h.0"].endswith("only without encoder_hidden_states")
+
+
 def test_a_sequential_mlp_is_listed():
     report = swap(nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 4)))
     assert list(report.swapped) == ["1"]

@@ -71,6 +71,11 @@ def stores(self, x, skip):
     return self.c(skip + self.b(self.a(x)))
 
 
+def clips(self, x, skip):
+    self.c.weight.data.zero_()
+    return self.c(skip + self.b(self.a(x)))
+
+
 def sometimes(self, x, skip):
     return self.c(skip + self.b(self.a(x))) if random.random() > 1e-9 else x
 
@@ -130,15 +135,27 @@ def draws_in_between(self, x, skip):
     "forward",
     [
         *(logs, stores, sometimes, by_mode, by_shape, by_type, by_identity, by_output, by_keyword),
-        *(catches, in_a_context, in_place, reuses_the_branch, draws_in_between),
+        *(clips, catches, in_a_context, in_place, reuses_the_branch, draws_in_between),
     ],
 )
 def test_what_steps_could_not_repeat_is_left_and_listed(forward):
     block, state = variant(PostNorm, forward)(), random.getstate()
     assert "unrecognised version" in swap(block).skipped[""]
     assert not LOG
+    assert block.c.weight.all()
     assert not hasattr(block, "last")
     assert random.getstate() == state
+
+
+def test_a_block_that_branches_on_its_mode_says_which_is_joined():
+    def forward(self, x, skip):
+        return self.c(skip + self.b(self.a(2 * x if self.training else x)))
+
+    stock, swapped, report = pair(variant(PostNorm, forward)())
+    assert report.swapped[""].endswith("only in eval mode")
+    stock.training = swapped.training = True
+    x, skip = inputs(2)
+    torch.testing.assert_close(swapped(x, skip), stock(x, skip))
 
 
 def test_the_probe_refuses_a_wrong_join(monkeypatch):

@@ -37,6 +37,8 @@ def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
             yield from [("LOAD_CONST", None), ("IS_OP", None), ("POP_JUMP", None)]
         elif name in ("CALL", "CALL_METHOD", "CALL_FUNCTION"):
             yield "CALL", argument
+        elif name == "LOAD_SMALL_INT":
+            yield "LOAD_CONST", argument
         elif name not in _INERT:
             yield "LOAD_ATTR" if name == "LOAD_METHOD" else name, argument
 

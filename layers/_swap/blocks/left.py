@@ -56,7 +56,10 @@ def _is_projection(module: nn.Module) -> bool:
 def _has_activation(module: nn.Module) -> bool:
     function = inspect.unwrap(stock_of(module).forward)
     names = getattr(getattr(function, "__code__", None), "co_names", ())
-    functionals = {"gelu", "silu"}.intersection(names) - getattr(function, "__globals__", {}).keys()
+    scope = getattr(function, "__globals__", {})
+    functionals = [
+        n for n in ("gelu", "silu") if n in names and not isinstance(scope.get(n), nn.Module)
+    ]
     held = (*module.children(), *filter(inspect.isroutine, vars(module).values()))
     return bool(functionals) or any(map(_is_activation, held))
 
@@ -115,4 +118,4 @@ def _why_not_norm(norm: Any, calls: list[Step]) -> str:
         return "a residual sum is joined with its norm only after a dropout"
     if not any(joins.can_join_norm(dropout, norm) for dropout in dropouts):
         return "its dropout or its norm is not the plain torch layer"
-    return _IN_ANOTHER_WAY
+    return f"{_IN_ANOTHER_WAY}, which need a dropout right before the residual sum"

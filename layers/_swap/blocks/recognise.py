@@ -11,7 +11,7 @@ from fusezoo.layers._swap.blocks.left import looks_like_block, why_unjoined
 from fusezoo.layers._swap.blocks.patterns import Join, rewrite
 from fusezoo.layers._swap.blocks.probe import confirm
 from fusezoo.layers._swap.blocks.program import Block, entry_conditions, function_of, write
-from fusezoo.layers._swap.blocks.tracer import trace
+from fusezoo.layers._swap.blocks.tracer import Trace, trace
 from fusezoo.layers._swap.errors import UnsuitableError
 from fusezoo.layers._swap.fusion import Match
 from fusezoo.layers._swap.retype import require_free, stock_of
@@ -41,7 +41,7 @@ def match_block(block: nn.Module) -> Match | None:
     new = function_of(write(traced, steps, own, []), own)
     confirm(block, traced, own, new, **{"training": True} if is_encoder_layer else {})
     conditions = entry_conditions(traced)
-    notes = [note for join in kernels for note in _notes(block, join)]
+    notes = [*_limits(block, traced), *(note for join in kernels for note in _notes(block, join))]
     if is_encoder_layer:
         conditions.append(f"{traced.source.name(encoder_layer.is_training)}(self, src)")
         notes.insert(0, "inference stays with torch")
@@ -54,6 +54,20 @@ def match_block(block: nn.Module) -> Match | None:
         tuple(path for join in kernels for path in join.absorbed),
         {name: match for join in kernels for name, match in join.children.items()},
     )
+
+
+def _limits(block: nn.Module, traced: Trace) -> list[str]:
+    """Ordinary calls that take a branch which was not traced, and so are not joined."""
+    notes = []
+    if traced.training is not None:
+        notes.append(f"only in {'training' if traced.training else 'eval'} mode")
+    called = {step.child for step in traced.steps}
+    has_other_branch = any(name not in called for name, _ in block.named_children())
+    if has_other_branch and (
+        absent := [name for name, is_none in traced.is_none.items() if is_none]
+    ):
+        notes.append(f"only without {' or '.join(absent)}")
+    return notes
 
 
 def _notes(block: nn.Module, join: Join) -> list[str]:

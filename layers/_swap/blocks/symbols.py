@@ -51,7 +51,7 @@ class Symbol:
         caller = sys._getframe(1)
         now = next(i for i in dis.get_instructions(caller.f_code) if i.offset == caller.f_lasti)
         if now.opname != "UNPACK_SEQUENCE":
-            raise TypeError("it has a loop")
+            raise TypeError("it loops over a value, or spreads it")
         return iter(self.symbol_tracer.unpack(self, now.argval))
 
     def __repr__(self) -> NoReturn:

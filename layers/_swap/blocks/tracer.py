@@ -54,6 +54,7 @@ class Trace:
     steps: list[Step] = field(default_factory=list)  # the last has no target, and is returned
     # For each argument on which the forward branches, whether it was traced as None.
     is_none: dict[str, bool] = field(default_factory=dict)
+    training: bool | None = None  # the mode that was traced, if the forward branches on it
     tensors: dict[str, Tensor] = field(default_factory=dict)  # those of the block that it reads
 
 
@@ -157,7 +158,9 @@ class Tracer:
         if condition.symbol_value is UNKNOWN:
             raise TypeError("it branches on an argument or a tensor")
         outcome = bool(condition.symbol_value)
-        self.source.assume(f"{'not not' if outcome else 'not'} {condition.symbol_text}")
+        if condition.symbol_text == f"{self.source.root}.training":
+            self.trace.training = outcome
+        self.source.assume(f"{'' if outcome else 'not '}{condition.symbol_text}")
         return outcome
 
     def attribute(self, owner: Symbol, name: str) -> Any:
@@ -178,7 +181,9 @@ class Tracer:
             if value is None:
                 return None
         if isinstance(value, Tensor):
-            self.trace.tensors |= {name: value} if owner is self.self else {}
+            if owner is not self.self:  # a probe could not keep the forward from changing it
+                raise TypeError(f"it reads the tensor {name} of another object")
+            self.trace.tensors[name] = value
             return self.record("{}", Symbol(self, text))
         return Symbol(self, text, value)
 
