@@ -65,7 +65,7 @@ class _Pending(Fusion):
             set_class(module, fused_class(stock, self.known))
             for kind in self.kinds:
                 # In a pickle with cycles, a child may still be empty.
-                with suppress(UnsuitableError, AttributeError):
+                with suppress(UnsuitableError):
                     match = _RECOGNISERS[kind](module)
                     for change in changes_for(module, match) if match else ():
                         change.apply()

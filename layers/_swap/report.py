@@ -89,7 +89,7 @@ class SwapReport:
                 yield "On this CPU, blocks run their large float32 products on oneDNN, not MKL."
 
     def _has_blocks(self) -> bool:
-        return any(change.match.absorbed for change in self._changes)
+        return any(f.kind == "block" for change in self._changes for f in change.match.fusions)
 
     def _rows(self, outcome: str, details: dict[str, str]) -> Iterator[list[str]]:
         groups = defaultdict(list)

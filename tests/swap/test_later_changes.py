@@ -187,6 +187,14 @@ def test_a_norm_follows_a_setting_wherever_it_is_kept(monkeypatch, place, compil
     torch.testing.assert_close(run(input), expected)
 
 
+def test_one_config_under_two_names():
+    module = reading(lambda self: self.config.eps + self.other.eps)
+    module.other, input = module.config, torch.randn(3, WIDTH)
+    assert swap(module).swapped
+    module.other = SimpleNamespace(eps=0.5)
+    assert torch.equal(module(input), Configured.forward(module, input))
+
+
 def test_a_norm_that_reads_a_tensor_from_elsewhere_is_left():
     module = reading(lambda self: self.config.eps)
     module.config.eps = torch.tensor(1e-6)

@@ -61,6 +61,18 @@ def test_one_block_takes_both_kernels_and_follows_what_it_reads():
     assert not is_joined(x)
 
 
+def test_a_model_that_takes_tokens_is_joined():
+    def forward(self, tokens):
+        return nn.functional.gelu(self.a(self.embed(tokens)))
+
+    model, tokens = variant(PostNorm, forward)(), torch.tensor([1, 2])
+    model.embed = nn.Embedding(3, WIDTH)
+    stock, swapped, _ = pair(model)
+    with kernels_run() as kernels:
+        torch.testing.assert_close(swapped(tokens), stock(tokens))
+    assert kernels == {"bias_gelu": 1}
+
+
 def logs(self, x, skip):
     LOG.append(x)
     return self.c(skip + self.b(self.a(x)))

@@ -50,7 +50,7 @@ def is_unobserved(module: nn.Module, forward: Any) -> bool:
 
 
 def takes_kernels(input: Any) -> bool:
-    return is_ordinary(input) and use_kernel(input)
+    return isinstance(input, Tensor) and use_kernel(input)
 
 
 def is_linear(module: Any) -> bool:

@@ -19,8 +19,15 @@ from fusezoo.ops._core.private import has_hooks
 
 
 def match_block(block: nn.Module) -> Match | None:
-    if not looks_like_block(block):
-        return None
+    try:
+        return _match(block) if looks_like_block(block) else None
+    except UnsuitableError:
+        raise
+    except Exception as error:  # the module's own code, such as a property
+        raise UnsuitableError(f"reading it raised {type(error).__name__}: {error}") from error
+
+
+def _match(block: nn.Module) -> Match | None:
     if isinstance(block, nn.Sequential):
         raise UnsuitableError("the layers of an nn.Sequential are fused one by one")
     require_free(block)
@@ -62,10 +69,8 @@ def _limits(block: nn.Module, traced: Trace) -> list[str]:
     if traced.training is not None:
         notes.append(f"only in {'training' if traced.training else 'eval'} mode")
     called = {step.child for step in traced.steps}
-    has_other_branch = any(name not in called for name, _ in block.named_children())
-    if has_other_branch and (
-        absent := [name for name, is_none in traced.is_none.items() if is_none]
-    ):
+    absent = [name for name, is_none in traced.is_none.items() if is_none]
+    if absent and any(name not in called for name, _ in block.named_children()):
         notes.append(f"only without {' or '.join(absent)}")
     return notes
 

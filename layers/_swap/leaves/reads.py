@@ -69,6 +69,7 @@ class _Reader:
         self.names, self.found = names, dict(names)
         self.source = Source("self")
         self.seen: dict[int, Any] = {}
+        self.paths: dict[int, str] = {}  # the first by which each object was reached
 
     def module(self) -> None:
         stock = stock_of(self.root)
@@ -138,7 +139,10 @@ class _Reader:
         else:
             source.assume_same(f"type({path})", type(value))
             if self._is_new(value):
+                self.paths[id(value)] = path
                 self.contents(path, value)
+            elif id(value) in self.paths:
+                source.assume(f"{path} is {self.paths[id(value)]}")
 
     def contents(self, path: str, value: Any) -> None:
         if isinstance(value, functools.partial):
