@@ -25,8 +25,22 @@ __device__ __forceinline__ double rounded_product(double a, double b) { return _
 __device__ __forceinline__ float magnitude(float value) { return fabsf(value); }
 __device__ __forceinline__ double magnitude(double value) { return fabs(value); }
 
+// One instruction each. CUDA's own functions add three more for subnormal numbers, which these two
+// flush to zero. The emulator has stand-ins with the documented errors.
+#if defined(__CUDACC__)
+__device__ __forceinline__ float approximate_reciprocal(float value) {  // within 1 ulp
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+__device__ __forceinline__ float approximate_exp2(float value) {  // within 2 ulp
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+#endif
+#define FUSEZOO_HAS_APPROXIMATE_EXP2
+
 // Within 2 ulp, for a divisor that is far from overflow and underflow.
-__device__ __forceinline__ float divide(float a, float b) { return __fdividef(a, b); }
+__device__ __forceinline__ float divide(float a, float b) { return a * approximate_reciprocal(b); }
 __device__ __forceinline__ double divide(double a, double b) { return a / b; }
 
 template <class C>

@@ -1,4 +1,6 @@
-// The device's own math functions. Those that a GPU approximates are exact to rounding here.
+// The device's own math functions. Those that a GPU approximates have the worst error that NVIDIA
+// documents. Other approximations, such as __expf, are left out, so a kernel with one fails to
+// load.
 #pragma once
 
 #include <math.h>
@@ -6,19 +8,29 @@
 #include <cstdint>
 #include <type_traits>
 
-inline float rsqrtf(float x) { return 1 / sqrt(double(x)); }
-inline float rsqrt(float x) { return rsqrtf(x); }
-inline double rsqrt(double x) { return 1 / sqrt(x); }
-inline float normcdff(float x) { return erfc(-x * M_SQRT1_2) / 2; }
-inline double normcdf(double x) { return erfcl(-x * M_SQRT1_2l) / 2; }
-// On a GPU the reciprocal of a divisor above 2^126 is zero.
-inline float __fdividef(float a, float b) {
-  return fabsf(b) > 0x1p126f ? a * copysignf(0, b) : a / b;
+namespace emulator {
+
+// `exact` rounded, and then moved by `ulps`. The argument decides which way, so that a result
+// repeats. What a float holds exactly stays so, as it does on a GPU for 1/1 and 2^0.
+inline float with_error(double exact, int ulps, float argument) {
+  const float nearest = exact;
+  if (nearest == exact || !isnormal(nearest)) return nearest;
+  const bool upward = __builtin_bit_cast(uint32_t, argument) * 0x9E3779B9u >> 31;
+  const auto bits = __builtin_bit_cast(uint32_t, nearest);
+  return __builtin_bit_cast(float, upward ? bits + ulps : bits - ulps);
 }
-inline float __frcp_rn(float x) { return 1 / x; }
-// The C library declares these two names without exporting them.
-#define __expf expf
-#define __logf logf
+
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+
+}  // namespace emulator
+
+// rcp.approx.ftz.f32 and ex2.approx.ftz.f32, with the bounds that NVIDIA gives them.
+inline float approximate_reciprocal(float x) {
+  return emulator::flushed(emulator::with_error(1.0 / emulator::flushed(x), 1, x));
+}
+inline float approximate_exp2(float x) {
+  return emulator::flushed(emulator::with_error(exp2(double{x}), 2, x));
+}
 
 // The _rn forms promise that the operation is never fused with its neighbours.
 #define EMULATED_UNFUSED(name, T, operation) \
