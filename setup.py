@@ -9,6 +9,7 @@ from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).parent))
 from csrc.__main__ import build_libraries
+from csrc.find_torch import REQUIREMENT, find_torch
 
 FOLDERS = ["ops", "layers", "optim", "autograd", "compare", "recipes", "configs"]
 SUBPACKAGES = find_packages(include=[*FOLDERS, *(f"{folder}.*" for folder in FOLDERS)])
@@ -35,6 +36,8 @@ class AnyPythonWheel(bdist_wheel):
 setup(
     packages=["fusezoo", *(f"fusezoo.{name}" for name in SUBPACKAGES)],
     package_dir={"": "src", **{f"fusezoo.{folder}": folder for folder in FOLDERS}},
+    # pip would fetch a second torch for the build, if pyproject.toml asked for one.
+    setup_requires=[] if find_torch() else [REQUIREMENT],
     distclass=NativeDistribution,
     cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
 )

@@ -17,11 +17,14 @@ def build_libraries(output_dir: Path) -> None:
         sys.exit(str(failure))
     if not with_cuda:
         return
+    forced = os.environ.get("FUSEZOO_CUDA")
     try:
+        if not forced:
+            build_cuda.check_driver()
         print("fusezoo: building the CUDA kernels (FUSEZOO_CUDA=0 skips them)", file=sys.stderr)
         build_cuda.build(output_dir)
     except build.BuildError as failure:
-        if os.environ.get("FUSEZOO_CUDA"):
+        if forced:
             sys.exit(str(failure))
         # Nobody asked for them, and the first CUDA tensor will bring a warning.
         print(f"fusezoo: going on without CUDA kernels: {failure}", file=sys.stderr)

@@ -1,6 +1,5 @@
 """Builds the CPU library. `python -m csrc.build` builds it in place, recompiling what changed."""
 
-import importlib.util
 import os
 import platform
 import shlex
@@ -10,6 +9,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+from csrc.find_torch import REQUIREMENT, find_torch
 
 CSRC = Path(__file__).resolve().parent
 ROOT = CSRC.parent
@@ -40,11 +41,9 @@ class Unit:
 
 
 def torch_dir() -> Path:
-    """Finds torch without importing it, which would take longer than an up-to-date build."""
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        raise BuildError("fusezoo compiles against torch's headers: install torch>=2.11 first")
-    return Path(spec.origin).parent
+    if folder := find_torch():
+        return folder
+    raise BuildError(f"fusezoo compiles against torch's headers: install {REQUIREMENT} first")
 
 
 def compiler() -> list[str]:

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from csrc import build as native
+from csrc import driver
 from csrc.build import BuildError
 
-DEFAULT_ARCHITECTURES = "8.0 9.0+PTX"
+DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
 _OLDEST = 75
 # The family names that torch accepts in TORCH_CUDA_ARCH_LIST.
 _FAMILIES = {
@@ -46,6 +47,11 @@ def _nvcc() -> str:
     )
 
 
+def toolkit_release() -> tuple[int, int]:
+    major, minor = re.findall(r"release (\d+)\.(\d+)", native.run([_nvcc(), "--version"]))[0]
+    return int(major), int(minor)
+
+
 def wanted() -> bool:
     """FUSEZOO_CUDA decides if it is set; otherwise it takes nvcc and a CUDA build of torch."""
     forced = os.environ.get("FUSEZOO_CUDA", "")
@@ -56,10 +62,13 @@ def wanted() -> bool:
     return find_nvcc() is not None and (native.torch_dir() / "lib/libtorch_cuda.so").exists()
 
 
-def visible_capabilities() -> list[tuple[int, int]]:
-    import torch
-
-    return sorted({torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())})
+def check_driver() -> None:
+    """Refuses to spend minutes on a library that this machine could not run."""
+    if 0 < (supported := driver.cuda_major()) < (needed := toolkit_release()[0]):
+        raise BuildError(
+            f"{_nvcc()} is of CUDA {needed}, but the driver runs only CUDA {supported}: set "
+            f"CUDA_HOME to a CUDA {supported} toolkit, or FUSEZOO_CUDA=1 to build all the same"
+        )
 
 
 def compilable_architectures() -> list[int]:
@@ -71,7 +80,7 @@ def architecture_list() -> str:
     asked = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     if asked not in ("", "native"):
         return asked
-    visible = [10 * major + minor for major, minor in visible_capabilities()]
+    visible = [10 * major + minor for major, minor in driver.visible_capabilities()]
     # A GPU that this nvcc does not know yet runs the PTX of the newest one before it.
     known = compilable_architectures()
     chosen = {max(n for n in known if n <= gpu) for gpu in visible if gpu >= max(_OLDEST, known[0])}
@@ -133,16 +142,24 @@ def _library_flags() -> list[str]:
     ]
 
 
-def link(kernels: Sequence[Path], output_dir: Path) -> Path:
-    glue = native.glue_units(native.CSRC / "cuda", native.BUILD / "cuda", ["-DUSE_CUDA"])
-    objects = [*native.compile_all(glue), *kernels]
-    return native.link(objects, output_dir / "libfusezoo_cuda.so", _library_flags())
+def link(kernels: Sequence[Path], gencode: Sequence[str], output_dir: Path) -> Path:
+    objects = native.BUILD / "cuda"
+    codes = [code for flag in gencode for code in re.findall(r"\w+", flag.partition(",code=")[2])]
+    versions = kernel_unit(
+        native.CSRC / "cuda/toolkit/versions.cpp",
+        objects,
+        [f'-DFUSEZOO_CUDA_CODE="{" ".join(codes)}"', "-Wno-deprecated-gpu-targets"],
+    )
+    glue = native.compile_all(
+        [*native.glue_units(native.CSRC / "cuda", objects, ["-DUSE_CUDA"]), versions]
+    )
+    return native.link([*glue, *kernels], output_dir / "libfusezoo_cuda.so", _library_flags())
 
 
 def build(output_dir: Path) -> Path:
     flags = gencode_flags(architecture_list())
     units = [kernel_unit(source, native.BUILD / "cuda", flags) for source in kernel_sources()]
-    return link(native.compile_all(units), output_dir)
+    return link(native.compile_all(units), flags, output_dir)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("ops", "layers", "optim", "autograd", "compare", "recipes", "configs")
@@ -20,12 +21,13 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def run(*command, cwd=None):
+def run(*command, cwd=None, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    environment["FUSEZOO_CUDA"] = "0"
+    # With a CPU build of torch, leaving the CUDA kernels out is up to the build.
+    environment |= {"FUSEZOO_CUDA": "0" if torch.version.cuda else "", **variables}
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout
+    return done.stdout + done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +66,12 @@ def test_programs_run_outside_the_checkout(source, wheel, tmp_path):
     packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     python, target = home / "bin/python", wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
-    options = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--no-cache-dir"]
-    run(python, "-m", "pip", "install", *options, target, cwd=tmp_path)
+    options = ["--no-deps", "--ignore-installed", "--no-cache-dir", "--verbose"]
+    # With no compiler for the wheel. For the source, pip isolates the build as it does for a user.
+    compiler = {"CXX": "false"} if source == "wheel" else {}
+    said = run(python, "-m", "pip", "install", *options, target, cwd=tmp_path, **compiler)
+    assert "Collecting torch" not in said
+    assert not (packages / "fusezoo/ops/libfusezoo_cuda.so").exists()
 
     assert f"CPU library: loaded from {packages}" in run(home / "bin/fusezoo-doctor", cwd=tmp_path)
     for name, settings in {"stock": ["layers=stock", "optim=sgd"], "fused": []}.items():

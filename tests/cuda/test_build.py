@@ -1,9 +1,10 @@
-"""When the CUDA library is built, and for which GPUs. None of this runs a compiler."""
+"""When the CUDA library is built, and for which GPUs. None of this runs nvcc."""
 
 import pytest
 
 from csrc import build as native
-from csrc import build_cuda
+from csrc import build_cuda, driver
+from csrc.__main__ import build_libraries
 from csrc.build import BuildError
 
 
@@ -56,18 +57,18 @@ def test_building_without_nvcc_names_the_cure(machine, monkeypatch, tmp_path):
     ("asked", "visible", "expected"),
     [
         ("8.6;9.0", [(7, 5)], "8.6;9.0"),
-        (None, [], "8.0 9.0+PTX"),
+        (None, [], "7.5 8.0 9.0+PTX"),
         (None, [(8, 6)], "8.6+PTX"),
         ("native", [(7, 5), (10, 0)], "7.5 10.0+PTX"),
         (None, [(12, 0)], "10.0+PTX"),  # newer than this nvcc
         (None, [(7, 0), (9, 0)], "9.0+PTX"),
-        (None, [(6, 1)], "8.0 9.0+PTX"),
+        (None, [(6, 1)], "7.5 8.0 9.0+PTX"),
     ],
 )
 def test_the_list_comes_first_then_the_visible_gpus(monkeypatch, asked, visible, expected):
     if asked:
         monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", asked)
-    monkeypatch.setattr(build_cuda, "visible_capabilities", lambda: visible)
+    monkeypatch.setattr(driver, "visible_capabilities", lambda: visible)
     monkeypatch.setattr(build_cuda, "compilable_architectures", lambda: [70, 75, 80, 86, 90, 100])
     assert build_cuda.architecture_list() == expected
 
@@ -94,3 +95,50 @@ def test_the_list_has_the_syntax_of_torch(architectures, codes):
 def test_a_list_that_cannot_be_built_is_refused(architectures, cause):
     with pytest.raises(BuildError, match=cause):
         build_cuda.gencode_flags(architectures)
+
+
+@pytest.fixture
+def cuda_12_driver(monkeypatch, tmp_path):
+    source = tmp_path / "driver.cpp"
+    source.write_text("""extern "C" {
+        int cuInit(int) { return 0; }
+        int cuDriverGetVersion(int* version) { *version = 12040; return 0; }
+        int cuDeviceGetCount(int* count) { *count = 3; return 0; }
+        int cuDeviceGet(int* gpu, int index) { *gpu = index ? 75 : 86; return 0; }
+        int cuDeviceGetAttribute(int* value, int which, int gpu) {
+          *value = which == 75 ? gpu / 10 : gpu % 10;
+          return 0;
+        }}""")
+    library = str(tmp_path / "libcuda.so.1")
+    native.run([*native.compiler(), "-shared", "-fPIC", str(source), "-o", library])
+    monkeypatch.setattr(driver, "LIBRARY", library)
+
+
+@pytest.mark.usefixtures("cuda_12_driver")
+def test_the_driver_names_the_gpus():
+    assert (driver.cuda_major(), driver.visible_capabilities()) == (12, [(7, 5), (8, 6)])
+
+
+def test_without_a_driver_there_are_no_gpus(monkeypatch, tmp_path):
+    monkeypatch.setattr(driver, "LIBRARY", str(tmp_path / "absent.so"))
+    assert (driver.cuda_major(), driver.visible_capabilities()) == (0, [])
+
+
+@pytest.mark.usefixtures("cuda_12_driver")
+@pytest.mark.parametrize(
+    ("release", "forced", "builds"), [("13.0", "", False), ("13.0", "1", True), ("12.8", "", True)]
+)
+def test_an_nvcc_too_new_for_the_driver_leaves_a_cpu_install(
+    machine, monkeypatch, tmp_path, capsys, release, forced, builds
+):
+    machine(nvcc=True, cuda_torch=True)
+    (tmp_path / "bin/nvcc").write_text(
+        f"#!/bin/sh\necho 'Cuda compilation tools, release {release},'"
+    )
+    built = []
+    monkeypatch.setenv("FUSEZOO_CUDA", forced)
+    monkeypatch.setattr(native, "build", lambda _: built.append("cpu"))
+    monkeypatch.setattr(build_cuda, "build", lambda _: built.append("cuda"))
+    build_libraries(tmp_path)
+    assert built == ["cpu", "cuda"][: 1 + builds]
+    assert ("the driver runs only CUDA 12" in capsys.readouterr().err) != builds
