@@ -1,7 +1,6 @@
 """Checks each op's answer on the CPU, then times it beside its peers."""
 
 import argparse
-import importlib
 import json
 import platform
 import re
@@ -13,16 +12,9 @@ import torch
 from benchmarks import report, step
 from benchmarks.measure import measure, summarize
 from benchmarks.scaling import measure_scaling
+from benchmarks.suites import SUITES, cases_of
 from benchmarks.timing import keep_freed_memory
 from fusezoo.ops._core import native
-
-_FOLDER = Path(__file__).parent
-# Any module here that has cases is a suite.
-SUITES = sorted(
-    path.stem
-    for path in _FOLDER.glob("[a-z]*.py")
-    if re.search(r"^(def )?cases\b", path.read_text(), re.MULTILINE)
-)
 
 
 def _arguments() -> argparse.Namespace:
@@ -58,7 +50,7 @@ def main() -> None:
     print(f"{setting}\nMedians, with half the interquartile range.\n")
     device, results = torch.device("cpu"), []
     for suite in (name for name in arguments.suites if name != "scaling"):
-        for case in importlib.import_module(f"benchmarks.{suite}").cases(device, arguments.quick):
+        for case in cases_of(suite, device, arguments.quick):
             results.append(measure(case, arguments.seconds, device))
             print(report.result_line(results[-1]), flush=True)
     summaries = summarize(results)

@@ -18,7 +18,9 @@ FUSION_ALONE = "without oneDNN"
 ROWS = 2048
 WIDTHS = (128, 333, 768, 1024, 2047, 4096)
 QUICK_WIDTHS = (768,)
-GPU_SHAPES = ((4096, 1024), (16384, 1023), (16384, 4096), (8192, 8192), (4096, 16384))
+# The first few are the ones to have if time runs out. All but the last overflow any GPU's cache.
+GPU_SHAPES = ((16384, 4096), (65536, 768), (8192, 8192), (65536, 1023), (4096, 16384), (4096, 1024))
+GPU_DTYPES = (torch.bfloat16, torch.float32)
 
 # Of the largest value, in any output or gradient.
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
@@ -125,8 +127,11 @@ class RowOp:
 
     def cases(self, device: torch.device, quick: bool) -> Iterator[Case]:
         shapes = [(ROWS, width) for width in (QUICK_WIDTHS if quick else WIDTHS)]
-        for dtype, target in self.targets.items():
+        targets = self.targets
+        if device.type == "cuda":
+            shapes, targets = list(GPU_SHAPES), dict.fromkeys(GPU_DTYPES, 1.0)
+        for dtype, target in targets.items():
             group = f"{self.name} {str(dtype).removeprefix('torch.')}"
-            for rows, width in GPU_SHAPES if device.type == "cuda" else shapes:
+            for rows, width in shapes:
                 build = partial(self.contest, rows, width, dtype, device)
                 yield Case(group, f"{rows} x {width}", target, build)

@@ -1,9 +1,13 @@
-"""Writes the outcome of the check as one Markdown page."""
+"""Keeps the check's results in its folder, and writes them up as one Markdown page.
+
+It imports nothing of fusezoo, which may not be built yet.
+"""
 
 import importlib.util
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +16,52 @@ import torch
 from benchmarks.gpu.stages import Outcome
 from csrc import build, build_cuda
 
-_BANDWIDTH_TARGET = 0.85
-_LARGE_BYTES = 500e6  # ten times the L2 cache of an H100
-_SMALLEST_JUDGED_BYTES = 4096 * 1024 * 2 * 4  # two bfloat16 matrices of that shape, in and out
-_TORCH = ("eager", "compile", "foreach", "fused")
-_LEGEND = f"""\
-A large copy moves {{:.0f}} GB/s. Each time is a forward and a backward pass, or an optimizer step,
-host included. GB/s counts only the bytes that any implementation must move. A peer's figure is
-its time over ours: above 1, fusezoo is faster.
+SPEED_FILE, STAGES_FILE = "speed.jsonl", "stages.json"
+WHOLE_STEP = "whole step"  # the group of cases that has a table of its own
 
-The targets, set for an H100: {_BANDWIDTH_TARGET:.0%} of the copy from {_LARGE_BYTES / 1e6:.0f} MB
-moved, and no slower than torch from 4096 x 1024 up."""
+_GOOD_SHARE = 0.85
+_UNCACHED_BYTES = 350e6  # seven times the L2 cache of an H100
+_LEGEND = f"""\
+A large copy moves {{:.0f}} GB/s. A case is a forward and a backward pass, or an optimizer step.
+"Kernels" is the GPU's time, and "Call" the host's: a loop of calls takes the longer of the two.
+"Of copy" counts the bytes that any implementation must move, where they overflow the cache.
+A peer's figures are its times over ours, kernels / call: above 1, fusezoo is faster.
+A case is weak if it is under {_GOOD_SHARE:.0%} of the copy, or if a peer's kernels are faster.
+"""
+
+
+def describe_machine(rehearsal: bool) -> list[str]:
+    if rehearsal:
+        lines = [
+            "**Rehearsal: no GPU ran.** The tests were emulated and every figure is the CPU's."
+        ]
+    else:
+        major, minor = torch.cuda.get_device_capability()
+        name, count = torch.cuda.get_device_name(), torch.cuda.device_count()
+        lines = [f"{name} (sm_{major}{minor}), one of {count} visible"]
+    nvcc = build_cuda.find_nvcc()
+    release = build.run([str(nvcc), "--version"]).strip().splitlines()[-1] if nvcc else "not found"
+    lines.append(f"torch {torch.__version__}; nvcc: {release}")
+    absent = [name for name in ("liger_kernel", "apex") if not importlib.util.find_spec(name)]
+    return [*lines, f"Not installed, and so not compared: {', '.join(absent)}"] if absent else lines
+
+
+def _write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def store_outcome(folder: Path, machine: Sequence[str], outcome: Outcome) -> None:
+    """Replaces the stage's earlier outcome. Those of other stages stay, if they are from here."""
+    path = folder / STAGES_FILE
+    stored = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    if stored.get("machine") != list(machine):
+        stored = {"machine": machine, "stages": {}}
+        (folder / SPEED_FILE).unlink(missing_ok=True)
+    stored["stages"][outcome.stage] = asdict(outcome)
+    _write_whole(path, json.dumps(stored, indent=1))
+    write_report(folder)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
@@ -31,36 +70,27 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str
     yield ""
 
 
-def _machine(rehearsal: bool) -> Iterator[str]:
-    if rehearsal:
-        yield "**Rehearsal: no GPU ran.** The tests were emulated and every figure is the CPU's.\n"
-    else:
-        major, minor = torch.cuda.get_device_capability()
-        yield f"- {torch.cuda.get_device_name()} (sm_{major}{minor}), "
-        yield f"  one of {torch.cuda.device_count()} visible"
-    nvcc = build_cuda.find_nvcc()
-    release = build.run([str(nvcc), "--version"]).strip().splitlines()[-1] if nvcc else "not found"
-    yield f"- torch {torch.__version__}; nvcc: {release}"
-    absent = [name for name in ("liger_kernel", "apex") if not importlib.util.find_spec(name)]
-    if absent:
-        yield f"- Not installed, and so not compared: {', '.join(absent)}"
-    yield ""
+def _op_row(record: dict[str, Any], bandwidth: float) -> list[str]:
+    peers = dict(record["costs"])
+    ours = peers.pop("fusezoo")
+    share = record["bytes"] / ours["kernel"] / bandwidth
+    uncached = record["bytes"] >= _UNCACHED_BYTES
+    weak = ["bandwidth"] if uncached and share < _GOOD_SHARE else []
+    weak += [name for name, cost in peers.items() if cost["kernel"] < ours["kernel"]]
+    ratios = ", ".join(
+        f"{name} {cost['kernel'] / ours['kernel']:.2f} / {cost['call'] / ours['call']:.2f}"
+        for name, cost in peers.items()
+    )
+    times = [f"{ours[part] * 1e6:.0f}" for part in ("kernel", "call")]
+    of_copy = f"{share:.0%}" if uncached else ""
+    return [record["group"], record["label"], *times, of_copy, ratios, ", ".join(weak)]
 
 
-def _speed_row(record: dict[str, Any], bandwidth: float) -> tuple[list[str], list[str]]:
-    """The cells of one measured case, and the targets that it misses."""
-    seconds, moved = dict(record["seconds"]), record["bytes"]
-    ours = seconds.pop("fusezoo")
-    share = moved / ours / bandwidth
-    misses = []
-    if moved >= _LARGE_BYTES and share < _BANDWIDTH_TARGET:
-        misses.append("bandwidth")
-    if moved >= _SMALLEST_JUDGED_BYTES and any(seconds.get(name, ours) < ours for name in _TORCH):
-        misses.append("slower than torch")
-    rates = [f"{moved / ours / 1e9:.0f}", f"{share:.0%}"] if moved else ["", ""]
-    others = ", ".join(f"{name} {time / ours:.2f}" for name, time in seconds.items())
-    cells = [record["group"], record["label"], f"{ours * 1e6:.1f}", *rates, others]
-    return [*cells, ", ".join(misses)], misses
+def _step_row(record: dict[str, Any]) -> list[str]:
+    stock, ours = record["costs"]["eager"], record["costs"]["fusezoo"]
+    times = [f"{cost['wall'] * 1e3:.1f}" for cost in (stock, ours)]
+    peaks = [f"{cost['peak'] / 2**30:.2f}" for cost in (stock, ours)]
+    return [record["label"], *times, f"{stock['wall'] / ours['wall']:.2f}x", *peaks]
 
 
 def _speed(path: Path) -> Iterator[str]:
@@ -71,11 +101,17 @@ def _speed(path: Path) -> Iterator[str]:
         return
     first, *records = map(json.loads, lines)
     records.sort(key=lambda record: record["group"])
-    rows = [_speed_row(each, first["copy_bandwidth"]) for each in records if "seconds" in each]
+    measured = [record for record in records if "costs" in record]
+    rows = [_op_row(r, first["copy_bandwidth"]) for r in measured if r["group"] != WHOLE_STEP]
     yield _LEGEND.format(first["copy_bandwidth"] / 1e9)
-    yield f"**{sum(bool(misses) for _, misses in rows)} of {len(rows)} cases miss one.**\n"
-    header = ["Op", "Input", "µs", "GB/s", "Of copy", "Peers", "Missed"]
-    yield from _table(header, (cells for cells, _ in rows))
+    yield f"**{sum(bool(row[-1]) for row in rows)} of {len(rows)} cases are weak.**\n"
+    yield from _table(["Op", "Input", "Kernels, µs", "Call, µs", "Of copy", "Peers", "Weak"], rows)
+    yield "Whole steps under bfloat16 autocast, with torch's fused AdamW. The peak is what a step"
+    yield "allocates beyond weights and optimizer state.\n"
+    yield from _table(
+        ["Model", "Stock, ms", "Swapped, ms", "Gain", "Stock's peak, GiB", "Swapped, GiB"],
+        (_step_row(record) for record in measured if record["group"] == WHOLE_STEP),
+    )
     for cause, count in Counter(each["skipped"] for each in records if "skipped" in each).items():
         yield f"- {count} case(s) not measured: {cause}"
     for each in records:
@@ -83,17 +119,18 @@ def _speed(path: Path) -> Iterator[str]:
             yield f"- {each['group']}, {each['label']}: {note}"
 
 
-def write_report(folder: Path, outcomes: Sequence[Outcome], rehearsal: bool) -> Path:
+def write_report(folder: Path) -> Path:
+    stored = json.loads((folder / STAGES_FILE).read_text("utf-8"))
+    outcomes = [Outcome(**fields) for fields in stored["stages"].values()]
     stages = ([each.stage, each.status, f"{each.seconds:.0f}"] for each in outcomes)
     lines = [
         "# fusezoo GPU check\n",
-        *_machine(rehearsal),
-        "## Stages\n",
+        *(f"- {line}" for line in stored["machine"]),
+        "\n## Stages\n",
         *_table(["Stage", "Outcome", "Seconds"], stages),
         *(f"- {each.stage}: {note}" for each in outcomes for note in each.notes),
         "\n## Speed\n",
-        *_speed(folder / "speed.jsonl"),
+        *_speed(folder / SPEED_FILE),
     ]
-    report = folder / "report.md"
-    report.write_text("\n".join(line.rstrip(" ") for line in lines) + "\n", encoding="utf-8")
-    return report
+    _write_whole(folder / "report.md", "\n".join(lines) + "\n")
+    return folder / "report.md"

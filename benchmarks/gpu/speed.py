@@ -1,43 +1,57 @@
-"""Times every op's benchmark cases, and appends each result to a file as soon as it is known."""
+"""Times every op's benchmark cases, and stores each result as soon as it is known."""
 
 import argparse
-import importlib
+import gc
 import json
+import re
 import sys
 import time
 import traceback
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.case import Case, Contest, RowOp
+from benchmarks import merged_momentum
+from benchmarks.case import GPU_DTYPES, Case
+from benchmarks.gpu import steps
 from benchmarks.gpu.peers import with_peers
-from benchmarks.measure import LIMIT, measure
-from benchmarks.timing import interleaved
-from csrc.build import ROOT
+from benchmarks.gpu.report import SPEED_FILE, WHOLE_STEP, write_report
+from benchmarks.gpu.stages import is_optional
+from benchmarks.gpu.timing import costs
+from benchmarks.suites import SUITES, cases_of
+from fusezoo import ops, optim
 
-_SECONDS_A_CASE = 0.4
+Record = dict[str, Any]
+
+# Their models are sized for a CPU, and steps.py takes their place.
+_CPU_SUITES = ("step", "swap")
 
 
-def _all_cases(device: torch.device) -> Iterator[Case]:
+def _large_optimizer_cases(device: torch.device) -> Iterator[Case]:
+    shapes = merged_momentum.gpt_shapes(24, 1024)
+    for dtype in GPU_DTYPES:
+        for clip in (False, True):
+            group = f"MergedMomentum {str(dtype).removeprefix('torch.')}{', clipping' * clip}"
+            build = partial(merged_momentum.contest, shapes, dtype, clip, device)
+            yield Case(group, "300M GPT", 1.0, build)
+
+
+def all_cases(device: torch.device) -> Iterator[Case]:
     quick = device.type != "cuda"
-    for path in sorted(ROOT.glob("benchmarks/[a-z]*.py")):
-        if not (ROOT / "ops" / path.name).exists():
-            continue
-        module = importlib.import_module(f"benchmarks.{path.stem}")
-        row_ops = [value for value in vars(module).values() if isinstance(value, RowOp)]
-        for op in row_ops:
-            level = dict.fromkeys((torch.bfloat16, torch.float32), 1.0)
-            yield from replace(op, targets=level).cases(device, quick)
-        if not row_ops:
-            yield from module.cases(device, quick)
+    if not quick:
+        yield from _large_optimizer_cases(device)
+    for suite in SUITES:
+        if suite not in _CPU_SUITES:
+            yield from cases_of(suite, device, quick)
+    yield from steps.cases(device, quick)
 
 
-def in_turns(cases: Iterator[Case]) -> list[Case]:
+def in_turns(cases: Iterable[Case]) -> list[Case]:
     """One case of each group, then the next, so that a lack of time leaves no op unmeasured."""
     groups: dict[str, list[Case]] = {}
     for case in cases:
@@ -47,47 +61,68 @@ def in_turns(cases: Iterator[Case]) -> list[Case]:
 
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes read and written a second, by a copy that is too large for any cache."""
-    source = torch.ones(2**28 if device.type == "cuda" else 2**25, device=device)
+    source = torch.rand(2**28 if device.type == "cuda" else 2**25, device=device)
     target = torch.empty_like(source)
-    timing = interleaved({"copy": lambda: target.copy_(source)}, _SECONDS_A_CASE, device)["copy"]
-    return 2 * source.nbytes / timing.median
+    return 2 * source.nbytes / costs({"copy": lambda: target.copy_(source)}, device)["copy"].kernel
 
 
-def record_of(case: Case, device: torch.device, in_time: bool) -> dict[str, Any]:
+def record_of(case: Case, device: torch.device, in_time: bool, without: Iterable[str]) -> Record:
     notes: list[str] = []
     record = {"group": case.group, "label": case.label, "notes": notes}
     if not in_time:
         return record | {"skipped": "out of time"}
-
-    def build() -> Contest:
-        return with_peers(case.group.split()[0], case.build(), notes)
-
     try:
-        result = measure(replace(case, build=build), _SECONDS_A_CASE, device)
+        torch.manual_seed(0)
+        contest = with_peers(case.group.split()[0], case.build(), notes)
+        contest.check()
+        found = costs({k: run for k, run in contest.runs.items() if k not in without}, device)
     except torch.OutOfMemoryError:
         return record | {"skipped": "out of memory"}
     except Exception as error:  # a wrong answer, say; the other cases still have news to give
+        if isinstance(error, ModuleNotFoundError) and is_optional(error.name or ""):
+            return record | {"skipped": f"they need {error.name}"}
         traceback.print_exc()
         return record | {"error": repr(error)[:200]}
-    seconds = {name: timing.median for name, timing in result.timings.items() if name != LIMIT}
-    return record | {"seconds": seconds, "bytes": result.bytes_moved}
+    measured = {name: asdict(cost) for name, cost in found.items()}
+    return record | {"costs": measured, "bytes": contest.bytes_moved}
+
+
+def without_a_row(records: Iterable[Record]) -> list[str]:
+    """The public ops and optimizers, and the whole step, that no measured group is named after."""
+
+    def plain(name: str) -> str:
+        return name.split()[0].replace("_", "").lower()
+
+    measured = {plain(record["group"]) for record in records if "costs" in record}
+    return [n for n in (*ops.__all__, *optim.__all__, WHOLE_STEP) if plain(n) not in measured]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
+    parser.add_argument("folder", type=Path)
     parser.add_argument("--seconds", type=float, required=True, help="start no case after this")
     parser.add_argument("--device", type=torch.device, required=True)
+    parser.add_argument("--cases", default="")
+    parser.add_argument("--without", action="append", default=[])
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
-    failed = False
-    with options.output.open("w", buffering=1) as output:
+    cases = all_cases(options.device)
+    chosen = [each for each in cases if re.search(options.cases, f"{each.group} {each.label}")]
+    if not chosen:
+        sys.exit(f"no case matches {options.cases!r}")
+    records = []
+    with (options.folder / SPEED_FILE).open("w", buffering=1) as output:
         output.write(json.dumps({"copy_bandwidth": copy_bandwidth(options.device)}) + "\n")
-        for case in in_turns(_all_cases(options.device)):
-            record = record_of(case, options.device, time.monotonic() < deadline)
-            output.write(json.dumps(record) + "\n")
-            failed |= "error" in record
-    return int(failed)
+        for case in in_turns(chosen):
+            in_time = time.monotonic() < deadline
+            records.append(record_of(case, options.device, in_time, options.without))
+            output.write(json.dumps(records[-1]) + "\n")
+            write_report(options.folder)
+            if case.group == WHOLE_STEP:
+                gc.collect()  # a model and its optimizer can outlive their case in a cycle
+    if not options.cases and (missing := without_a_row(records)):
+        sys.exit(f"nothing was measured of {', '.join(missing)}")
+    return int(any("error" in record for record in records))
 
 
 if __name__ == "__main__":

@@ -14,14 +14,18 @@ from xml.etree import ElementTree
 
 from csrc.build import ROOT
 
-# A GPU machine is assumed to have torch, NumPy and pytest. A test that wants more is skipped.
 _REQUIRED = {"fusezoo", "tests", "benchmarks", "csrc", "torch", "numpy", "pytest"}
+
+
+def is_optional(module: str) -> bool:
+    """A GPU machine is assumed to have torch, NumPy and pytest. What wants more is skipped."""
+    return module.partition(".")[0] not in _REQUIRED
 
 
 @dataclass(frozen=True)
 class Outcome:
     stage: str
-    status: Literal["passed", "failed", "out of time", "not run"]
+    status: Literal["passed", "failed", "out of time", "not run", "unfinished"]
     seconds: float = 0.0
     notes: Sequence[str] = ()
 
@@ -34,11 +38,11 @@ def run_stage(
     print(f"{stage} (up to {seconds:.0f} s, log in {log})", flush=True)
     path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     started = time.monotonic()
-    with log.open("w") as output:
+    with log.open("a") as output:
         process = subprocess.Popen(
             command,
             cwd=ROOT,
-            env={**os.environ, "PYTHONPATH": path, **env},
+            env={**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **env},
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -53,7 +57,9 @@ def run_stage(
                 process.wait()
     elapsed = time.monotonic() - started
     if process.returncode:
-        return Outcome(stage, "failed", elapsed, [f"exit status {process.returncode}: {log.name}"])
+        last = log.read_text(errors="replace").strip().rpartition("\n")[2][:200]
+        note = f"exit status {process.returncode}: {log.name} ends with `{last}`"
+        return Outcome(stage, "failed", elapsed, [note])
     return Outcome(stage, "passed", elapsed)
 
 
@@ -67,7 +73,7 @@ def with_test_results(outcome: Outcome, junit: Path) -> Outcome:
         problem = next((part for part in case if part.tag in ("failure", "error")), None)
         if problem is not None:
             missing = re.findall(r"No module named '(\w+)", problem.text or "")
-            if missing and missing[-1] not in _REQUIRED:
+            if missing and is_optional(missing[-1]):
                 what = "test" if case.get("classname") else "test file"
                 skipped[f"{what}(s) that need {missing[-1]}"] += 1
                 excused += 1

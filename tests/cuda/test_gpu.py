@@ -7,10 +7,7 @@ from fusezoo import ops
 from fusezoo.ops._core import native
 from tests.cuda.steps import FORWARDS, Step, assert_same_bits
 
-pytestmark = [
-    pytest.mark.kernel,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(params=FORWARDS)

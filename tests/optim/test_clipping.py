@@ -137,8 +137,7 @@ def test_a_step_that_the_scaler_skips_never_was(
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.kernel
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_captured_step_reads_lr_scale_and_overflow_when_replayed():
     param = parameter([0.0, 0.0], "cuda", torch.bfloat16, grad=[6, 8])
     lr, scale, found_inf = (torch.tensor(value, device="cuda") for value in (0.0, 1.0, 0.0))

@@ -220,8 +220,6 @@ def test_state_follows_a_model_that_changes_dtype_or_layout(backend):
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("device", ["lazy", "cuda"])
 def test_another_device_is_updated_in_place(device, offload, dtype):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     device = lazy_device() if device == "lazy" else device
     param = parameter(torch.ones(2, 3), device, dtype, grad=1)
     optimizer = MergedMomentum([param], 0.25, 0.5, max_grad_norm=10, offload=offload)
