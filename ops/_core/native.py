@@ -10,15 +10,21 @@ from pathlib import Path
 
 import torch
 
+from fusezoo.ops._core.cuda_support import obstacle_here
+from fusezoo.ops._core.private import when_cuda_starts
+
 _ISAS = ("baseline", "avx2", "avx512")
 _FOLDER = Path(__file__).parents[1]
 CURES = {
     "cpu": "Reinstall fusezoo with a C++17 compiler present, or run `make build` in a checkout.",
-    "cuda": "Reinstall fusezoo with nvcc on PATH and FUSEZOO_CUDA=1 (add --no-cache-dir to pip).",
+    "cuda": (
+        "Reinstall fusezoo on this machine with FUSEZOO_CUDA=1, and on PATH an nvcc whose major "
+        "release the driver supports (add --no-cache-dir to pip)."
+    ),
 }
 
 libraries: dict[str, ctypes.CDLL] = {}
-failures: dict[str, str] = {}  # why a library did not load
+failures: dict[str, str] = {}  # why a library did not load, or cannot run
 _warned: set[str] = set()
 
 # The backend of each device type whose kernels are in use.
@@ -67,7 +73,7 @@ def _select(name: str | None) -> None:
     if "cpu" in libraries and not forced_reference:
         active["cpu"] = name or available[-1]
         libraries["cpu"].fusezoo_set_isa(_ISAS.index(active["cpu"]))
-    if "cuda" in libraries and not forced_reference:
+    if "cuda" in libraries and "cuda" not in failures and not forced_reference:
         active["cuda"] = "cuda"
 
 
@@ -93,6 +99,12 @@ def warn_if_missing(device_type: str) -> None:
         )
 
 
+def _check_gpus() -> None:
+    if cause := obstacle_here(libraries["cuda"]):
+        failures["cuda"] = f"{libraries['cuda']._name} cannot launch: {cause}"
+        active.pop("cuda", None)
+
+
 def _start() -> None:
     for name in ("cpu", "cuda") if torch.version.cuda else ("cpu",):
         path = _FOLDER / f"libfusezoo_{name}.so"
@@ -104,6 +116,8 @@ def _start() -> None:
         except OSError as error:
             failures[name] = f"{path} did not load: {error.__cause__ or error}"
     _select(os.environ.get("FUSEZOO_BACKEND") or None)
+    if "cuda" in libraries:
+        when_cuda_starts(_check_gpus)  # before the first CUDA tensor, and not at import
     # Missing CUDA kernels are news only to someone who brings a CUDA tensor.
     warn_if_missing("cpu")
 

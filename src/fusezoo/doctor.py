@@ -13,8 +13,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def _self_tests() -> dict[str, Callable[["Tensor", "Tensor"], "Tensor"]]:
-    """Each op as a function of a batch of matrices and a vector."""
+def _self_tests(drops: bool) -> dict[str, Callable[["Tensor", "Tensor"], "Tensor"]]:
+    """Each op as a function of a batch of matrices and a vector.
+
+    torch's own dropout draws other masks than the reference, so it is tried without `drops`.
+    """
     from fusezoo import ops
 
     def momentum(x: "Tensor", v: "Tensor") -> "Tensor":
@@ -26,13 +29,19 @@ def _self_tests() -> dict[str, Callable[["Tensor", "Tensor"], "Tensor"]]:
         "layer_norm": lambda x, v: ops.layer_norm(x, v.shape, v, v),
         "rms_norm": lambda x, v: ops.rms_norm(x, v.shape, v, 1e-5),
         "residual_bias": lambda x, v: ops.residual_bias(x, x.sin(), v, alpha=0.5),
-        "residual_norm": lambda x, v: ops.residual_norm(x, x.sin(), v, v, v, p=0.1)[0],
+        "residual_norm": lambda x, v: ops.residual_norm(x, x.sin(), v, v, v, p=0.1 * drops)[0],
         "bias_gelu": ops.bias_gelu,
-        "dropout": lambda x, v: ops.dropout(x * v),
+        "dropout": lambda x, v: ops.dropout(x * v, 0.5 * drops),
         "det": lambda x, v: ops.det(x + v.diag()),
         "slogdet": lambda x, v: ops.slogdet(x + v.diag())[1],
         "merged_momentum_": momentum,
     }
+
+
+def _plain_path() -> str:
+    from fusezoo.ops._core import native
+
+    return "reference" if native.forced_reference else "torch"
 
 
 def _examine(function: Callable[["Tensor", "Tensor"], "Tensor"], device: str) -> tuple[str, float]:
@@ -41,17 +50,19 @@ def _examine(function: Callable[["Tensor", "Tensor"], "Tensor"], device: str) ->
 
     from fusezoo.ops._core import native
 
-    def run(dtype: torch.dtype) -> list[torch.Tensor]:
+    def run(where: str, dtype: torch.dtype) -> list[torch.Tensor]:
         torch.manual_seed(0)
-        inputs = [t.to(device, dtype) for t in (torch.randn(40, 9, 9), torch.rand(9) + 9)]
-        output = function(*(tensor.requires_grad_() for tensor in inputs))
-        return [output, *torch.autograd.grad(output, inputs, torch.rand(output.shape).to(output))]
+        x, v, weights = torch.randn(40, 9, 9), torch.rand(9) + 9, torch.rand(40 * 9 * 9)
+        inputs = [tensor.to(where, dtype).requires_grad_() for tensor in (x, v)]
+        output = function(*inputs)
+        grad = weights[: output.numel()].view(output.shape).to(output)
+        return [tensor.cpu() for tensor in (output, *torch.autograd.grad(output, inputs, grad))]
 
     before = native.kernel_calls()
-    found = run(torch.float32)
-    path = "+".join(sorted({ran for _, ran in native.kernel_calls() - before})) or "reference"
+    found = run(device, torch.float32)
+    path = "+".join(sorted({ran for _, ran in native.kernel_calls() - before})) or _plain_path()
     with native.forced_backend("reference"):
-        expected = run(torch.float64)
+        expected = run("cpu" if device == "mps" else device, torch.float64)  # MPS has no float64
     errors = [(a - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)]
     return path, torch.stack(errors).max().item()
 
@@ -63,25 +74,35 @@ def _report() -> bool:
 
     print(f"fusezoo {fusezoo.__version__}, torch {torch.__version__}, ", end="")
     print(f"Python {platform.python_version()}, {platform.machine()}")
-    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    devices = ["cpu", accelerator.type] if accelerator else ["cpu"]
+    if "cuda" in devices:
+        torch.cuda.init()  # which finds out whether the library can launch
     for name in ("cpu", "cuda"):
-        if name in native.libraries:
+        if name in native.failures:
+            state = "unusable" if name in native.libraries else "not loaded"
+            state += f": {native.failures[name]}. {native.CURES[name]}"
+        elif name in native.libraries:
             state = f"loaded from {native.libraries[name]._name}"
-        elif name in native.failures:
-            state = f"not loaded: {native.failures[name]}. {native.CURES[name]}"
         else:
             state = "not needed, as this torch has no CUDA"
         print(f"{name.upper()} library: {state}")
     print(f"CPU paths here: {', '.join(native.cpu_backends())}")
-    print(f"GPU: {torch.cuda.get_device_name() if 'cuda' in devices else 'none'}\n")
+    print(f"GPU: {torch.cuda.get_device_name() if 'cuda' in devices else 'none'}")
+    for device in devices:
+        if device not in native.active and not native.forced_reference:
+            print(f"No kernels on {device}: swapped modules run their own code, and ops torch's")
+    print()
 
     healthy = not any(device in native.failures for device in devices)
     print(f"{'op':<18}{'device':<8}{'path':<11}self-test (float32 against float64)")
     for device in devices:
-        for name, function in _self_tests().items():
+        for name, function in _self_tests(
+            device in native.active or native.forced_reference
+        ).items():
             try:
                 path, error = _examine(function, device)
-                passed = error < 1e-5 and path == native.backend(device)
+                passed = error < 1e-5 and path == native.active.get(device, _plain_path())
                 verdict = f"{'ok' if passed else 'FAILED'}, error {error:.0e}"
             except Exception as failure:  # of any kind, under a torch that we have not met
                 path, passed, verdict = "?", False, f"FAILED: {type(failure).__name__}: {failure}"
