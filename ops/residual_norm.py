@@ -9,8 +9,8 @@ from fusezoo.ops._core.checks import check_choice, check_companion, check_number
 from fusezoo.ops._core.layouts import detour, needs_detour
 from fusezoo.ops._core.op import Op, reference_gradients
 from fusezoo.ops._core.schemas import define, dense_like
-from fusezoo.ops._norm import autocast_widens, norm
-from fusezoo.ops._norm.kernels import statistics_like
+from fusezoo.ops._norm import autocast_widens, kernel_widens, norm
+from fusezoo.ops._norm.kernels import output_like, statistics_like
 from fusezoo.ops.dropout import draw_mask, reference_factors
 from fusezoo.ops.reference import residual_norm as reference
 from fusezoo.ops.reference._precision import widened
@@ -23,9 +23,13 @@ _PARAMETERS = "Tensor? bias, Tensor? weight, Tensor? norm_bias, Tensor? mask"
 _SETTINGS = "float alpha, float p, float eps, bool rms"
 
 _normalize = define(
-    f"residual_norm_forward(Tensor input, Tensor residual, {_PARAMETERS}, {_SETTINGS})"
-    " -> (Tensor, Tensor, Tensor)",
-    lambda _x, r, *rest: (dense_like(r), dense_like(r), statistics_like(r, 1, rms=rest[-1])),
+    f"residual_norm_forward(Tensor input, Tensor residual, {_PARAMETERS}, {_SETTINGS}, "
+    "bool widen=False) -> (Tensor, Tensor, Tensor)",
+    lambda _x, r, _b, _w, _nb, _mask, _alpha, _p, _eps, rms, widen=False: (
+        output_like(r, widen),
+        dense_like(r),
+        statistics_like(r, 1, rms),
+    ),
 )
 _gradients = define(
     "residual_norm_backward(Tensor grad_output, Tensor? grad_sum, Tensor sum, Tensor statistics, "
@@ -39,10 +43,10 @@ _gradients = define(
 
 
 def _forward(input: Tensor, residual: Tensor, *rest: Any) -> Any:
-    bias, weight, norm_bias, alpha, p, eps, rms = rest
+    bias, weight, norm_bias, alpha, p, eps, rms, *widen = rest
     mask = draw_mask(input, p) if p else None
     output, total, statistics = _normalize(
-        input, residual, bias, weight, norm_bias, mask, alpha, p, eps, rms
+        input, residual, bias, weight, norm_bias, mask, alpha, p, eps, rms, *widen
     )
     # Where the two gradients are equal, one tensor serves for both.
     equal = mask is None and alpha == 1 and input.dtype is residual.dtype
@@ -139,10 +143,11 @@ def residual_norm(
     rms = kind == "rms"
     tensors = (input, residual, bias, weight, norm_bias)
     settings = (alpha, p if training else 0.0, eps, rms)
+    widens = autocast_widens("rms_norm" if rms else "layer_norm", residual)
     if isinstance(alpha, Tensor):
         output, total = _reference(*tensors, *settings)
+    elif widens and kernel_widens(*tensors):
+        return _RESIDUAL_NORM.run(tensors, (*settings, True))
     else:
         output, total = _RESIDUAL_NORM.run(tensors, settings)
-    if autocast_widens("rms_norm" if rms else "layer_norm", output):
-        output = output.float()
-    return output, total
+    return output.float() if widens else output, total

@@ -6,16 +6,20 @@
 namespace fusezoo::cuda {
 namespace {
 
-template <class T, bool kTanh, int N>
+template <class T, bool kTanh>
 struct GeluForward {
   using C = ComputeType<T>;
-  static constexpr int kPack = N, kSums = 0, kRowsInFlight = 2;
+  static constexpr int N = kSpanLength<T>, kLength = N, kSums = 0, kRowsInFlight = 3;
   using Values = Pack<C, N>;
 
   __device__ Values parameters(Span<N> columns) const { return bias.read(columns); }
-  __device__ Pack<T, N> load(Span<N> span) const { return span.template read<T>(args.input.data); }
-  __device__ void apply(int64_t, Span<N> span, Pack<T, N> x, Values shift, Values*) const {
-    Values y = convert<C>(x);
+  template <class At>
+  __device__ Packed<T, N> load(At span) const {
+    return span.template read<T>(args.input);
+  }
+  template <class At>
+  __device__ void apply(At span, Packed<T, N> x, Values shift, Values*) const {
+    Values y = x.values();
 #pragma unroll
     for (int i = 0; i < N; ++i) y[i] = Gelu<T, kTanh, C>(y[i] + shift[i]).value();
     span.template write<T>(args.output.data, y);
@@ -25,24 +29,27 @@ struct GeluForward {
   Parameter<T> bias;
 };
 
-template <class T, bool kTanh, int N>
+template <class T, bool kTanh>
 struct GeluBackward {
   using C = ComputeType<T>;
-  static constexpr int kPack = N, kSums = 1, kRowsInFlight = 2;
+  static constexpr int N = kSpanLength<T>, kLength = N, kSums = 1, kRowsInFlight = 2;
   using Values = Pack<C, N>;
   struct Loaded {
-    Pack<T, N> x, dy;
+    Packed<T, N> x, dy;
   };
 
   __device__ Values parameters(Span<N> columns) const { return bias.read(columns); }
-  __device__ Loaded load(Span<N> span) const {
-    return {span.template read<T>(args.input.data), span.template read<T>(args.grad_output.data)};
+  template <class At>
+  __device__ Loaded load(At span) const {
+    return {span.template read<T>(args.input), span.template read<T>(args.grad_output)};
   }
-  __device__ void apply(int64_t, Span<N> span, Loaded in, Values shift, Values* sums) const {
-    Values dx = convert<C>(in.dy);
+  template <class At>
+  __device__ void apply(At span, Loaded in, Values shift, Values* sums) const {
+    const Values x = in.x.values();
+    Values dx = in.dy.values();
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      dx[i] *= Gelu<T, kTanh, C>(convert<C>(in.x[i]) + shift[i]).slope();
+      dx[i] *= Gelu<T, kTanh, C>(x[i] + shift[i]).slope();
       add_term(sums[0], i, dx[i]);
     }
     span.template write<T>(args.grad_input.data, dx);
@@ -52,15 +59,15 @@ struct GeluBackward {
   Parameter<T> bias;
 };
 
-template <template <class, bool, int> class Op, class Args>
-void run(Context& context, const Args& args, bool aligned, Array grad_bias) {
+template <template <class, bool> class Op, class Args>
+void run(Context& context, const Args& args, bool gaps, Array grad_bias) {
   dispatch_float(args.input.dtype, [&](auto type) {
     using T = decltype(type);
-    const auto bias = as_parameter<T>(context, args.bias, args.input.dtype, args.width);
-    const Matrix matrix = Matrix::of(args.rows, args.width, args.bias.data);
-    dispatch_span<T>(aligned && all_aligned(bias.data), matrix.granule(), [&](auto n) {
-      args.tanh_form ? launch_tiles(context, Op<T, true, n>{args, bias}, matrix, {grad_bias})
-                     : launch_tiles(context, Op<T, false, n>{args, bias}, matrix, {grad_bias});
+    const auto bias = as_parameter<T, kSpanLength<T>>(context, args.bias, args.input.dtype,
+                                                      args.rows, args.width);
+    dispatch_bool(args.tanh_form, [&](auto tanh_form) {
+      launch_tiles(context, Op<T, decltype(tanh_form)::value>{args, bias}, args.rows, args.width,
+                   gaps || args.bias.data, {grad_bias});
     });
   });
 }
@@ -68,12 +75,11 @@ void run(Context& context, const Args& args, bool aligned, Array grad_bias) {
 }  // namespace
 
 void bias_gelu_forward(Context& context, const BiasGeluForward& args) {
-  run<GeluForward>(context, args, all_aligned(args.input.data, args.output.data), {});
+  run<GeluForward>(context, args, args.input.gap, {});
 }
 
 void bias_gelu_backward(Context& context, const BiasGeluBackward& args) {
-  const bool aligned = all_aligned(args.input.data, args.grad_output.data, args.grad_input.data);
-  run<GeluBackward>(context, args, aligned, args.grad_bias);
+  run<GeluBackward>(context, args, args.input.gap || args.grad_output.gap, args.grad_bias);
 }
 
 }  // namespace fusezoo::cuda

@@ -5,14 +5,16 @@
 namespace fusezoo {
 
 struct BiasGeluForward {
-  ConstArray input, bias;
+  ConstRows input;
+  ConstArray bias;
   Array output;
   int64_t rows, width;
   bool tanh_form;
 };
 
 struct BiasGeluBackward {
-  ConstArray grad_output, input, bias;
+  ConstRows grad_output, input;
+  ConstArray bias;
   Array grad_input, grad_bias;
   int64_t rows, width;
   bool tanh_form;

@@ -8,7 +8,7 @@ Tensor forward(const Tensor& input, const OptionalTensor& bias, bool tanh_form) 
   Call call(input);
   const Rows rows(input, 1);
   const Output output = call.output(input.sizes(), float_dtype_of(input));
-  const BiasGeluForward args{call.input(input, input.numel()),
+  const BiasGeluForward args{call.rows(input, rows, output.array.dtype),
                              call.parameter(bias, rows.width),
                              output.array,
                              rows.count,
@@ -25,8 +25,8 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad_output, const Tensor& inp
   const DType dtype = float_dtype_of(input);
   const Output grad_input = call.output(input.sizes(), dtype);
   const Output grad_bias = call.gradient_of(bias, rows.width);
-  const BiasGeluBackward args{call.input(grad_output, input.numel(), dtype),
-                              call.input(input, input.numel()),
+  const BiasGeluBackward args{call.rows(grad_output, rows, dtype),
+                              call.rows(input, rows, dtype),
                               call.parameter(bias, rows.width),
                               grad_input.array,
                               grad_bias.array,

@@ -19,6 +19,21 @@ int32_t device_type_of(const Tensor& tensor) {
   return type;
 }
 
+// The one step from row to row, if the rows are dense and evenly spaced.
+std::optional<int64_t> row_stride(const Tensor& tensor, int64_t width) {
+  const Shape sizes = tensor.sizes(), strides = tensor.strides();
+  std::optional<int64_t> stride;
+  int64_t covered = 1, expected = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    if (sizes[dim] == 1) continue;
+    if (covered == width) stride = expected = strides[dim];
+    if (strides[dim] != expected) return {};
+    covered *= sizes[dim];
+    expected *= sizes[dim];
+  }
+  return stride;
+}
+
 }  // namespace
 
 DType dtype_of(const Tensor& tensor) {
@@ -49,7 +64,8 @@ void check_residual_dtypes(DType branch, DType stream) {
                   "fusezoo: the residual must have the input's dtype, or float32 over 16 bits");
 }
 
-TensorCall::TensorCall(const Tensor& on_device) : device_type_(device_type_of(on_device)) {
+TensorCall::TensorCall(const Tensor& on_device, Kernels kernels)
+    : device_type_(device_type_of(on_device)), kernels_(kernels) {
   device = on_device.get_device_index();
 }
 
@@ -74,6 +90,29 @@ ConstArray TensorCall::input(const Tensor& tensor, int64_t numel, DType dtype) {
   const ConstArray array = input(tensor, numel);
   STD_TORCH_CHECK(array.dtype == dtype, "fusezoo: the dtypes of this call's tensors do not match");
   return array;
+}
+
+bool TensorCall::is_aligned(const Tensor& tensor) const {
+  return !for_gpu() || reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAccessBytes == 0;
+}
+
+ConstRows TensorCall::rows(const Tensor& tensor, Rows shape, DType dtype) {
+  const int64_t numel = shape.count * shape.width;
+  if (!for_gpu()) return {input(tensor, numel, dtype)};
+  if (tensor.is_contiguous()) {
+    return {
+        input(is_aligned(tensor) ? tensor : temporaries_.emplace_back(torch::stable::clone(tensor)),
+              numel, dtype)};
+  }
+  const std::optional<int64_t> stride = row_stride(tensor, shape.width);
+  if (!stride || (*stride | shape.width) % kLongestSpan || !is_aligned(tensor) ||
+      dtype_of(tensor) != dtype) {
+    return {input(tensor, numel, dtype)};
+  }
+  check(tensor, numel);
+  const int64_t extent = (shape.count - 1) * *stride + shape.width;
+  note_buffer(tensor.const_data_ptr(), extent * size_of(dtype), Access::kRead);
+  return {{tensor.const_data_ptr(), dtype}, *stride - shape.width};
 }
 
 ConstArray TensorCall::parameter(const OptionalTensor& tensor, int64_t numel) {

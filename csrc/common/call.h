@@ -27,6 +27,7 @@ inline DType compute_dtype(DType dtype) {
 // A tensor seen as a matrix whose rows are its last `dims` dimensions.
 struct Rows {
   Rows(const Tensor& tensor, int64_t dims);
+  Rows(int64_t count, int64_t width) : count(count), width(width) {}
   int64_t count = 1;
   int64_t width = 1;
 };
@@ -45,13 +46,21 @@ struct Output {
 // target derives its `Call` from this.
 class TensorCall : public Context {
  public:
-  explicit TensorCall(const Tensor& on_device);
+  enum class Kernels { kCpu, kGpu };
+
+  explicit TensorCall(const Tensor& on_device, Kernels kernels = Kernels::kCpu);
   TensorCall(const TensorCall&) = delete;
   virtual ~TensorCall() = default;
+
+  bool for_gpu() const { return kernels_ == Kernels::kGpu; }
 
   // A dense view or copy of `tensor`, which must be on this device and hold `numel` elements.
   ConstArray input(const Tensor& tensor, int64_t numel);
   ConstArray input(const Tensor& tensor, int64_t numel, DType dtype);
+  // As input, for a matrix of this `shape`. It is copied only if it is no ConstRows as it lies.
+  ConstRows rows(const Tensor& tensor, Rows shape, DType dtype);
+  // Whether a kernel can write rows straight into this contiguous tensor.
+  bool is_aligned(const Tensor& tensor) const;
   // As input, for a tensor of any float dtype that may be absent.
   ConstArray parameter(const OptionalTensor& tensor, int64_t numel);
   // A contiguous tensor that the kernel updates in place.
@@ -72,6 +81,7 @@ class TensorCall : public Context {
   void check(const Tensor& tensor, int64_t numel) const;
 
   int32_t device_type_;
+  Kernels kernels_;
   std::vector<Tensor> temporaries_;
 };
 

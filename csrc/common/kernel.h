@@ -43,6 +43,15 @@ struct Array {
   DType dtype = DType::kFloat32;
 };
 
+// The most bytes that a GPU thread moves at once, and the most elements that this can be.
+constexpr int kAccessBytes = 16, kLongestSpan = 8;
+
+// An input matrix. A CPU kernel gets a dense one. On a GPU it is aligned to kAccessBytes, and may
+// have a `gap` of elements after each row, if both that and the width divide by kLongestSpan.
+struct ConstRows : ConstArray {
+  int64_t gap = 0;
+};
+
 class Context {
  public:
   // Uninitialised, 64-byte aligned memory on the kernel's device, valid for the work that the op

@@ -2,6 +2,9 @@
 // row of partial sums, and a second kernel adds those in double.
 #pragma once
 
+#include <utility>
+
+#include "cuda/launch.cuh"
 #include "cuda/scalar.cuh"
 #include "cuda/span.cuh"
 
@@ -27,21 +30,23 @@ __device__ __forceinline__ void add_term(Pack<C, N>& sums, int i, C term) {
 
 template <class C>
 struct PartialSums {
-  // Allocates `parts` rows for each output that is wanted.
+  // Allocates `count` values for each output that is wanted.
   template <int kSums>
-  PartialSums(Context& context, const Array (&wanted)[kSums], int64_t parts, int64_t width)
-      : parts(parts), width(width) {
+  PartialSums(Context& context, const Array (&wanted)[kSums], int64_t count) {
+    count = round_up(count, kPackSize<C>);
+    int64_t total = 0;
+    for (const Array& output : wanted) total += output.data ? count : 0;
+    C* memory = total ? static_cast<C*>(context.scratch(total * sizeof(C))) : nullptr;
     for (int k = 0; k < kSums; ++k) {
       outputs[k] = wanted[k];
-      if (wanted[k].data) rows[k] = static_cast<C*>(context.scratch(parts * width * sizeof(C)));
+      if (wanted[k].data) rows[k] = std::exchange(memory, memory + count);
     }
   }
 
-  // Adds `sums` over threadIdx.y and stores them. The whole block must call it. `shared` holds N
-  // values for each thread.
-  template <int N>
-  __device__ __forceinline__ void store(int sum, int64_t part, int64_t column, Pack<C, N> sums,
-                                        C* shared) const {
+  // Adds `sums` over threadIdx.y and stores them at `span`. The whole block must call it. `shared`
+  // holds N values for each thread.
+  template <class At, int N>
+  __device__ __forceinline__ void store(int sum, At span, Pack<C, N> sums, C* shared) const {
     if (!rows[sum]) return;
     if (blockDim.y > 1) {
       const int threads = blockDim.x * blockDim.y;
@@ -60,20 +65,18 @@ struct PartialSums {
       }
       __syncthreads();
     }
-    const Span<N> span{part * width + column, threadIdx.y == 0 && column < width};
-    span.template write<C>(rows[sum], sums);
+    if (threadIdx.y == 0) span.template write<C>(rows[sum], sums);
   }
 
   C* rows[kMostColumnSums] = {};
   Array outputs[kMostColumnSums];
-  int64_t parts, width;
 };
 
 constexpr int kFinishColumns = 16, kFinishRows = 32;
 
 template <class C>
 __global__ void __launch_bounds__(kFinishColumns* kFinishRows)
-    finish_column_sums(PartialSums<C> partial) {
+    finish_column_sums(PartialSums<C> partial, int64_t parts, int64_t width) {
   __shared__ double totals[kFinishRows][kFinishColumns];
   const int64_t column = int64_t{blockIdx.x} * kFinishColumns + threadIdx.x;
   const int sum = blockIdx.y;
@@ -84,25 +87,26 @@ __global__ void __launch_bounds__(kFinishColumns* kFinishRows)
                                   : partial.outputs[2];
   if (!output.data) return;
   double total = 0;
-  if (column < partial.width) {
-#pragma unroll 4
-    for (int64_t part = threadIdx.y; part < partial.parts; part += kFinishRows) {
-      total += rows[part * partial.width + column];
+  if (column < width) {
+#pragma unroll 8
+    for (int64_t part = threadIdx.y; part < parts; part += kFinishRows) {
+      total += rows[part * width + column];
     }
   }
   totals[threadIdx.y][threadIdx.x] = total;
   __syncthreads();
-  if (threadIdx.y > 0 || column >= partial.width) return;
+  if (threadIdx.y > 0 || column >= width) return;
   for (int row = 1; row < kFinishRows; ++row) total += totals[row][threadIdx.x];
   store_as(output, column, total / kSumScale);
 }
 
+// Adds up the partial sums, taken as `parts` rows of `width`.
 template <class C>
-void finish(const Context& context, const PartialSums<C>& partial) {
+void finish(const Context& context, const PartialSums<C>& partial, int64_t parts, int64_t width) {
   int sums = kMostColumnSums;
   while (sums > 0 && !partial.outputs[sums - 1].data) --sums;
-  launch(context, finish_column_sums<C>, {ceil_div(partial.width, kFinishColumns), sums},
-         {kFinishColumns, kFinishRows}, 0, partial);
+  launch(context, finish_column_sums<C>, {ceil_div(width, kFinishColumns), sums},
+         {kFinishColumns, kFinishRows}, 0, partial, parts, width);
 }
 
 }  // namespace fusezoo::cuda

@@ -11,7 +11,8 @@ namespace fusezoo {
 // While it lives, the tensor's GPU is the current device. Its stream is torch's current one there.
 class Call : public TensorCall {
  public:
-  explicit Call(const Tensor& on_device) : TensorCall(on_device), guard_(cuda_index(on_device)) {
+  explicit Call(const Tensor& on_device)
+      : TensorCall(on_device, Kernels::kGpu), guard_(cuda_index(on_device)) {
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
   }
 

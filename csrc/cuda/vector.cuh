@@ -31,7 +31,20 @@ __device__ __forceinline__ To convert(From value) {
   }
 }
 
-constexpr int kAccessBytes = 16;
+// Two 16-bit numbers in one word. One instruction rounds both.
+template <class To>
+__device__ __forceinline__ uint32_t convert_pair(float low, float high) {
+  const auto as_word = [](auto pair) {
+    uint32_t word;
+    memcpy(&word, &pair, sizeof(word));
+    return word;
+  };
+  if constexpr (std::is_same_v<To, Half>) {
+    return as_word(__floats2half2_rn(low, high));
+  } else {
+    return as_word(__floats2bfloat162_rn(low, high));
+  }
+}
 
 // How many elements fill the widest access.
 template <class T>
@@ -95,6 +108,13 @@ __device__ __forceinline__ void store_pack(T* target, Pack<T, N> pack) {
     reinterpret_cast<Word*>(target)[i] = words[i];
 #endif
   }
+}
+
+// Starts a line on its way from memory. Unlike an early load, it holds no register.
+__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
 }
 
 // For unaligned data and the end of a row: the first `count` elements, one by one, then zeros.

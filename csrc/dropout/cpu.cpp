@@ -37,18 +37,19 @@ void dropout_apply(Context& context, const DropoutApply& args) {
   dispatch_float(args.input.dtype, [&](auto type) {
     using T = decltype(type);
     using C = ComputeType<T>;
-    parallel_runs<C>(context, 1, args.numel, {}, [&](int64_t offset, int64_t count, const C*) {
-      const T* input = static_cast<const T*>(args.input.data) + offset;
-      T* output = static_cast<T*>(args.output.data) + offset;
-      const KeepMask keep = args.keep;
-      const Vec<C> scale = splat<C>(keep.scale);
-      for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-        prefetch_ahead(input + i);
-        prefetch_ahead(output + i);
-        const Vec<C> factor = where_bits(keep.bits_at(offset + i), scale);
-        store(output + i, load<C>(input + i, lanes) * factor, lanes);
-      });
-    });
+    parallel_runs<C>(context, 1, args.rows * args.width, {},
+                     [&](int64_t offset, int64_t count, const C*) {
+                       const T* input = static_cast<const T*>(args.input.data) + offset;
+                       T* output = static_cast<T*>(args.output.data) + offset;
+                       const KeepMask keep = args.keep;
+                       const Vec<C> scale = splat<C>(keep.scale);
+                       for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
+                         prefetch_ahead(input + i);
+                         prefetch_ahead(output + i);
+                         const Vec<C> factor = where_bits(keep.bits_at(offset + i), scale);
+                         store(output + i, load<C>(input + i, lanes) * factor, lanes);
+                       });
+                     });
   });
 }
 

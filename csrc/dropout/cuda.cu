@@ -24,21 +24,23 @@ __global__ void __launch_bounds__(kMaskThreads) draw_mask_words(DropoutMask args
   args.words[index] = keep_word<WordOps, uint32_t>(index, index >> 32, *args.seed, args.threshold);
 }
 
-template <class T, int N>
+template <class T>
 struct ApplyMask {
   using C = ComputeType<T>;
-  static constexpr int kPack = N, kSums = 0, kRowsInFlight = 4;
+  static constexpr int N = kSpanLength<T>, kLength = N, kSums = 0, kRowsInFlight = 4;
   struct Loaded {
-    Pack<T, N> x;
+    Packed<T, N> x;
     uint32_t bits;
   };
 
   __device__ C parameters(Span<N>) const { return args.keep.scale; }
-  __device__ Loaded load(Span<N> span) const {
-    return {span.template read<T>(args.input.data), keep_bits(args.keep, span)};
+  template <class At>
+  __device__ Loaded load(At span) const {
+    return {span.template read<T>(args.input), keep_bits(args.keep, span)};
   }
-  __device__ void apply(int64_t, Span<N> span, Loaded in, C scale, Pack<C, N>*) const {
-    Pack<C, N> y = convert<C>(in.x);
+  template <class At>
+  __device__ void apply(At span, Loaded in, C scale, Pack<C, N>*) const {
+    Pack<C, N> y = in.x.values();
 #pragma unroll
     for (int i = 0; i < N; ++i) y[i] *= keep_factor(in.bits, i, scale);
     span.template write<T>(args.output.data, y);
@@ -54,12 +56,8 @@ void dropout_mask(Context& context, const DropoutMask& args) {
 }
 
 void dropout_apply(Context& context, const DropoutApply& args) {
-  const Matrix matrix = Matrix::of(1, args.numel, false);
-  const bool aligned = all_aligned(args.input.data, args.output.data);
   dispatch_float(args.input.dtype, [&](auto type) {
-    using T = decltype(type);
-    dispatch_span<T>(aligned, matrix.granule(),
-                     [&](auto n) { launch_tiles(context, ApplyMask<T, n>{args}, matrix); });
+    launch_tiles(context, ApplyMask<decltype(type)>{args}, args.rows, args.width, args.input.gap);
   });
 }
 

@@ -6,9 +6,10 @@
 
 namespace fusezoo::cuda {
 
-template <int N>
-__device__ __forceinline__ uint32_t keep_bits(const KeepMask& keep, Span<N> span) {
-  return keep.words && span.present ? keep.bits_at(span.offset) : ~0u;
+// A span starts at a multiple of its length, so one word has all of its bits.
+template <class At>
+__device__ __forceinline__ uint32_t keep_bits(const KeepMask& keep, At span) {
+  return keep.words && span.present() ? keep.words[span.offset >> 5] >> (span.offset & 31) : ~0u;
 }
 
 template <class C>

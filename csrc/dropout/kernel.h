@@ -25,9 +25,9 @@ struct DropoutMask {
 };
 
 struct DropoutApply {
-  ConstArray input;
+  ConstRows input;
   Array output;
-  int64_t numel;
+  int64_t rows, width;
   KeepMask keep;
 };
 

@@ -19,10 +19,10 @@ Tensor draw_mask(const Tensor& like, const Tensor& seed, double p) {
 
 Tensor apply_mask(const Tensor& input, const Tensor& mask, double p) {
   Call call(input);
-  const int64_t numel = input.numel();
+  const Rows rows(input, 1);
   const Output output = call.output(input.sizes(), float_dtype_of(input));
-  const DropoutApply args{call.input(input, numel), output.array, numel,
-                          keep_mask(call, mask, numel, p)};
+  const DropoutApply args{call.rows(input, rows, output.array.dtype), output.array, rows.count,
+                          rows.width, keep_mask(call, mask, input.numel(), p)};
   FUSEZOO_RUN(call, dropout_apply, args);
   return output.tensor;
 }

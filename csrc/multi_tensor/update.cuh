@@ -71,8 +71,9 @@ __device__ __forceinline__ void update_chunk(const Preparation& preparation, con
   }
 }
 
+// A rule with one state fits four blocks on a multiprocessor, at 64 registers a thread.
 template <class Step, class P, class G, class S, class Rule>
-__global__ void __launch_bounds__(kChunkThreads)
+__global__ void __launch_bounds__(kChunkThreads, Rule::kStates == 1 && sizeof(P) < 8 ? 4 : 1)
     update_kernel(const Table<UpdateTensor<Rule>> table, const Preparation preparation,
                   const Rule rule) {
   static_assert(sizeof(table) + sizeof(preparation) + sizeof(rule) <= 4096);

@@ -15,16 +15,18 @@ struct Norm {
   int64_t rows, width;
 };
 
+// On a GPU, a 16-bit input may have a float32 output, and then a float32 `grad_output`.
 struct NormForward {
   Norm norm;
-  ConstArray input, norm_bias;
+  ConstRows input;
+  ConstArray norm_bias;
   Array output;
   void* statistics;
 };
 
 struct NormBackward {
   Norm norm;
-  ConstArray grad_output, input;
+  ConstRows grad_output, input;
   const void* statistics;
   Array grad_input, grad_weight, grad_norm_bias;
 };
@@ -32,7 +34,8 @@ struct NormBackward {
 // sum = keep * (branch + bias) + alpha * residual, which is then the norm's input.
 struct ResidualNormForward {
   NormForward of_sum;
-  ConstArray branch, bias, residual;
+  ConstRows branch, residual;
+  ConstArray bias;
   KeepMask keep;
   double alpha;
   Array sum;
@@ -42,7 +45,7 @@ struct ResidualNormForward {
 // be equal to that, and `grad_sum` where the sum was not used.
 struct ResidualNormBackward {
   NormBackward of_sum;
-  ConstArray grad_sum;
+  ConstRows grad_sum;
   KeepMask keep;
   double alpha;
   Array grad_branch, grad_bias;

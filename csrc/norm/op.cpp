@@ -13,11 +13,21 @@ Norm norm_of(Call& call, const Tensor& input, int64_t dims, const OptionalTensor
 
 int64_t statistics_count(const Norm& norm) { return norm.rows * (norm.rms ? 1 : 2); }
 
+ConstRows rows_of(Call& call, const Norm& norm, const Tensor& tensor, DType dtype) {
+  return call.rows(tensor, {norm.rows, norm.width}, dtype);
+}
+
+// Under autocast on a GPU, torch's norms give float32.
+DType output_dtype(const Call& call, DType input, bool widen) {
+  STD_TORCH_CHECK(!widen || call.for_gpu(), "fusezoo: only the GPU kernels widen a norm's output");
+  return widen ? compute_dtype(input) : input;
+}
+
 // What both forward ops return, and the arguments that fill it.
 struct Normalized {
-  Normalized(Call& call, const Norm& norm, Shape shape, ConstArray input,
-             const OptionalTensor& norm_bias)
-      : output(call.output(shape, input.dtype)),
+  Normalized(Call& call, const Norm& norm, Shape shape, ConstRows input,
+             const OptionalTensor& norm_bias, bool widen)
+      : output(call.output(shape, output_dtype(call, input.dtype, widen))),
         statistics(call.output({statistics_count(norm)}, compute_dtype(input.dtype))),
         args{norm, input, call.parameter(norm_bias, norm.width), output.array,
              statistics.array.data} {}
@@ -34,8 +44,10 @@ struct Gradients {
         weight(call.gradient_of(scale, norm.width)),
         norm_bias(call.gradient_of(shift, norm.width)),
         args{norm,
-             call.input(grad_output, x.numel(), input.array.dtype),
-             call.input(x, x.numel()),
+             rows_of(
+                 call, norm, grad_output,
+                 output_dtype(call, input.array.dtype, dtype_of(grad_output) != input.array.dtype)),
+             rows_of(call, norm, x, input.array.dtype),
              call.input(statistics, statistics_count(norm), compute_dtype(input.array.dtype)).data,
              input.array,
              weight.array,
@@ -47,11 +59,11 @@ struct Gradients {
 
 std::tuple<Tensor, Tensor> forward(const Tensor& input, const OptionalTensor& weight,
                                    const OptionalTensor& bias, int64_t dims, double weight_offset,
-                                   double eps, bool rms) {
+                                   double eps, bool rms, bool widen) {
   Call call(input);
-  const Normalized result(call, norm_of(call, input, dims, weight, weight_offset, eps, rms),
-                          input.sizes(), call.input(input, input.numel(), float_dtype_of(input)),
-                          bias);
+  const Norm norm = norm_of(call, input, dims, weight, weight_offset, eps, rms);
+  const Normalized result(call, norm, input.sizes(),
+                          rows_of(call, norm, input, float_dtype_of(input)), bias, widen);
   FUSEZOO_RUN(call, norm_forward, result.args);
   return {result.output.tensor, result.statistics.tensor};
 }
@@ -72,18 +84,18 @@ std::tuple<Tensor, Tensor, Tensor> residual_forward(const Tensor& input, const T
                                                     const OptionalTensor& weight,
                                                     const OptionalTensor& norm_bias,
                                                     const OptionalTensor& mask, double alpha,
-                                                    double p, double eps, bool rms) {
+                                                    double p, double eps, bool rms, bool widen) {
   Call call(input);
   const int64_t numel = input.numel();
   const DType dtype = float_dtype_of(residual);
   check_residual_dtypes(float_dtype_of(input), dtype);
   const Norm norm = norm_of(call, input, 1, weight, 0, eps, rms);
   const Output sum = call.output(input.sizes(), dtype);
-  const Normalized result(call, norm, input.sizes(), {sum.array.data, dtype}, norm_bias);
+  const Normalized result(call, norm, input.sizes(), {{sum.array.data, dtype}}, norm_bias, widen);
   const ResidualNormForward args{result.args,
-                                 call.input(input, numel),
+                                 rows_of(call, norm, input, float_dtype_of(input)),
+                                 rows_of(call, norm, residual, dtype),
                                  call.parameter(bias, norm.width),
-                                 call.input(residual, numel),
                                  keep_mask(call, mask, numel, p),
                                  alpha,
                                  sum.array};
@@ -111,7 +123,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> residual_backward(
   const Output grad_branch = call.output(sum.sizes(), branch_dtype, input_dtype.has_value());
   const Output grad_bias = call.gradient_of(bias, norm.width);
   const ResidualNormBackward args{grads.args,
-                                  grad_sum ? call.input(*grad_sum, numel, dtype) : ConstArray{},
+                                  grad_sum ? rows_of(call, norm, *grad_sum, dtype) : ConstRows{},
                                   keep_mask(call, mask, numel, p),
                                   alpha,
                                   grad_branch.array,

@@ -31,6 +31,7 @@ struct OneThread {
 // Statistics that hold for any finite row: it is shifted and scaled into [-1, 1], in double.
 class SlowRow {
  public:
+  SlowRow() = default;
   // x(i) gives element i.
   template <class Team, class Row>
   FUSEZOO_KERNEL_INLINE SlowRow(const Team& team, const Norm& norm, const Row& x) {
@@ -71,6 +72,7 @@ class SlowRow {
 // the norm of x and `gradient` the input's gradient. This form holds for any finite row.
 class SlowGradient {
  public:
+  SlowGradient() = default;
   template <class Team, class Row, class Gradient>
   FUSEZOO_KERNEL_INLINE SlowGradient(const Team& team, const Norm& norm, const Row& x,
                                      const Gradient& g)

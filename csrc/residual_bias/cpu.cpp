@@ -7,7 +7,8 @@ namespace {
 
 template <class T, class S>
 void forward(Context& context, const ResidualBiasForward& args) {
-  using C = SumType<T>;
+  // Three float32 terms need double if their sum is to be rounded once.
+  using C = std::conditional_t<sizeof(T) == 2, float, double>;
   const auto add = [&](int64_t offset, int64_t count, const C* bias) {
     const T* input = static_cast<const T*>(args.input.data) + offset;
     const S* residual = static_cast<const S*>(args.residual.data) + offset;

@@ -1,64 +1,108 @@
 #include "cuda/tiles.cuh"
 #include "residual_bias/kernel.h"
-#include "residual_bias/sum.h"
+#include "residual_bias/sum.cuh"
 
 namespace fusezoo::cuda {
 namespace {
 
-template <class T, class S, int N>
+// A float32 sum that carries its rounding errors along, and so is rounded once. Most GPUs would
+// take 64 times as long to add in double.
+struct CompensatedSum {
+  // Knuth's two-sum.
+  __device__ __forceinline__ CompensatedSum plus(float term) const {
+    const float total = high + term, share = total - high;
+    return {total, low + ((high - (total - share)) + (term - share))};
+  }
+
+  float high, low;
+};
+
+// alpha as the sum of two floats. Where they cannot hold it, `high` is not finite.
+struct SplitAlpha {
+  __device__ explicit SplitAlpha(double alpha)
+      : whole(alpha), high(alpha == 0 || fabs(alpha) > 0x1p-64 ? alpha : NAN), low(alpha - high) {}
+
+  __device__ __forceinline__ CompensatedSum times(float r) const {
+    const float product = rounded_product(high, r);
+    return {product, mul_add(low, r, exact_mul_add(high, r, -product))};
+  }
+
+  double whole;
+  float high, low;
+};
+
+template <class T, class S>
 struct SumForward {
   using C = ComputeType<S>;
-  using Wide = SumType<T>;
-  static constexpr int kPack = N, kSums = 0, kRowsInFlight = 2;
+  static constexpr int N = kSpanLength<S>, kLength = N, kSums = 0, kRowsInFlight = 2;
+  using Values = Pack<C, N>;
+  static constexpr bool kCompensated = std::is_same_v<T, float>;
+  using Factor = std::conditional_t<kCompensated, SplitAlpha, C>;
   struct Parameters {
-    Pack<Wide, N> bias;
-    Wide alpha;
+    Values bias;
+    Factor alpha;
   };
   struct Loaded {
-    Pack<T, N> x;
-    Pack<S, N> r;
+    Packed<T, N> x;
+    Packed<S, N> r;
   };
 
   __device__ Parameters parameters(Span<N> columns) const {
-    return {convert<Wide>(bias.read(columns)), static_cast<Wide>(args.alpha.get())};
+    return {bias.read(columns), Factor(args.alpha.get())};
   }
-  __device__ Loaded load(Span<N> span) const {
-    return {span.template read<T>(args.input.data), span.template read<S>(args.residual.data)};
+  template <class At>
+  __device__ Loaded load(At span) const {
+    return {span.template read<T>(args.input), span.template read<S>(args.residual)};
   }
-  __device__ void apply(int64_t, Span<N> span, Loaded in, const Parameters& with,
-                        Pack<C, N>*) const {
-    Pack<Wide, N> sum;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      sum[i] = residual_sum<false, sizeof(T) != 4>(convert<Wide>(in.x[i]), with.bias[i], Wide{},
-                                                   with.alpha, convert<Wide>(in.r[i]));
+  template <class At>
+  __device__ void apply(At span, Loaded in, const Parameters& with, Values*) const {
+    span.template write<S>(args.output.data, sum(in.x.values(), in.r.values(), with));
+  }
+
+  static __device__ __forceinline__ Values sum(Values x, Values r, const Parameters& with) {
+    if constexpr (kCompensated) {
+      return finite_or<C, N>(
+          [&](int i) {
+            const CompensatedSum total = with.alpha.times(r[i]).plus(x[i]).plus(with.bias[i]);
+            return total.high + total.low;
+          },
+          [&](int i) {
+            return residual_sum<false, false, double>(x[i], with.bias[i], 1, with.alpha.whole,
+                                                      r[i]);
+          });
+    } else {
+      return sum_span<false>(x, with.bias, 0, C{}, with.alpha, r);
     }
-    span.template write<S>(args.output.data, sum);
   }
 
   ResidualBiasForward args;
   Parameter<S> bias;
 };
 
-template <class T, int N>
+template <class T, bool kLearnsAlpha>
 struct SumBackward {
   using C = ComputeType<T>;
-  static constexpr int kPack = N, kSums = 2, kRowsInFlight = 4;
+  static constexpr int N = kSpanLength<T>, kLength = N;
+  static constexpr int kSums = kLearnsAlpha ? 2 : 1, kRowsInFlight = kLearnsAlpha ? 2 : 4;
+  using Values = Pack<C, N>;
   struct Loaded {
-    Pack<T, N> dy, r;
+    Packed<T, N> dy, r;
   };
 
   __device__ C parameters(Span<N>) const { return args.alpha.get(); }
-  __device__ Loaded load(Span<N> span) const {
-    return {span.template read<T>(args.grad_output.data),
-            span.template read<T>(args.residual.data)};
+  template <class At>
+  __device__ Loaded load(At span) const {
+    return {span.template read<T>(args.grad_output),
+            span.template read<T>(kLearnsAlpha ? args.residual : ConstRows{})};
   }
-  __device__ void apply(int64_t, Span<N> span, Loaded in, C alpha, Pack<C, N>* sums) const {
-    Pack<C, N> dy = convert<C>(in.dy);
+  template <class At>
+  __device__ void apply(At span, Loaded in, C alpha, Values* sums) const {
+    const Values r = in.r.values();
+    Values dy = in.dy.values();
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       add_term(sums[0], i, dy[i]);
-      add_term(sums[1], i, dy[i] * convert<C>(in.r[i]));
+      if constexpr (kLearnsAlpha) add_term(sums[1], i, dy[i] * r[i]);
       dy[i] *= alpha;
     }
     span.template write<T>(args.grad_residual.data, dy);
@@ -70,28 +114,21 @@ struct SumBackward {
 }  // namespace
 
 void residual_bias_forward(Context& context, const ResidualBiasForward& args) {
-  const Matrix matrix = Matrix::of(args.rows, args.width, args.bias.data);
   dispatch_residual(args.input.dtype, args.residual.dtype, [&](auto branch, auto stream) {
-    using T = decltype(branch);
     using S = decltype(stream);
-    const auto bias = as_parameter<S>(context, args.bias, args.residual.dtype, args.width);
-    const bool aligned =
-        all_aligned(args.input.data, args.residual.data, args.output.data, bias.data);
-    dispatch_span<T>(aligned, matrix.granule(), [&](auto n) {
-      launch_tiles(context, SumForward<T, S, n>{args, bias}, matrix);
-    });
+    const auto bias = as_parameter<S, kSpanLength<S>>(context, args.bias, args.residual.dtype,
+                                                      args.rows, args.width);
+    launch_tiles(context, SumForward<decltype(branch), S>{args, bias}, args.rows, args.width,
+                 args.bias.data || args.input.gap || args.residual.gap);
   });
 }
 
 void residual_bias_backward(Context& context, const ResidualBiasBackward& args) {
-  const Matrix matrix =
-      Matrix::of(args.rows, args.width, args.grad_bias.data || args.grad_alpha.data);
-  const bool aligned =
-      all_aligned(args.grad_output.data, args.residual.data, args.grad_residual.data);
+  const bool keep_rows = args.grad_bias.data || args.grad_alpha.data || args.grad_output.gap;
   dispatch_float(args.grad_output.dtype, [&](auto type) {
-    using T = decltype(type);
-    dispatch_span<T>(aligned, matrix.granule(), [&](auto n) {
-      launch_tiles(context, SumBackward<T, n>{args}, matrix, {args.grad_bias, args.grad_alpha});
+    dispatch_bool(args.grad_alpha.data, [&](auto learns) {
+      launch_tiles(context, SumBackward<decltype(type), decltype(learns)::value>{args}, args.rows,
+                   args.width, keep_rows, {args.grad_bias, args.grad_alpha});
     });
   });
 }

@@ -13,7 +13,8 @@ struct Alpha {
 
 // `output` has the residual's dtype, and may be the very array `input` or `residual`.
 struct ResidualBiasForward {
-  ConstArray input, residual, bias;
+  ConstRows input, residual;
+  ConstArray bias;
   Alpha alpha;
   Array output;
   int64_t rows, width;
@@ -22,15 +23,11 @@ struct ResidualBiasForward {
 // The input's gradient is `grad_output` itself. `residual` is there only for alpha's gradient,
 // which comes out by column.
 struct ResidualBiasBackward {
-  ConstArray grad_output, residual;
+  ConstRows grad_output, residual;
   Alpha alpha;
   Array grad_residual, grad_bias, grad_alpha;
   int64_t rows, width;
 };
-
-// Three float32 terms need double if their sum is to be rounded once.
-template <class T>
-using SumType = std::conditional_t<sizeof(T) == 2, float, double>;
 
 FUSEZOO_DECLARE_KERNEL(residual_bias_forward, ResidualBiasForward)
 FUSEZOO_DECLARE_KERNEL(residual_bias_backward, ResidualBiasBackward)

@@ -1,3 +1,5 @@
+#include <torch/csrc/stable/ops.h>
+
 #include "residual_bias/kernel.h"
 #include "target.h"
 
@@ -13,8 +15,8 @@ void add_into(Call& call, Array output, const Tensor& input, const Tensor& resid
               const OptionalTensor& bias, Alpha alpha) {
   const Rows rows(input, 1);
   check_residual_dtypes(float_dtype_of(input), output.dtype);
-  const ResidualBiasForward args{call.input(input, input.numel()),
-                                 call.input(residual, input.numel(), output.dtype),
+  const ResidualBiasForward args{call.rows(input, rows, float_dtype_of(input)),
+                                 call.rows(residual, rows, output.dtype),
                                  call.parameter(bias, rows.width),
                                  alpha,
                                  output,
@@ -35,6 +37,10 @@ void forward_into(Tensor output, const Tensor& input, const Tensor& residual,
                   const OptionalTensor& bias, double alpha, const OptionalTensor& alpha_tensor) {
   Call call(input);
   const Array array = call.in_place(output, input.numel(), float_dtype_of(residual));
+  if (!call.is_aligned(output)) {
+    torch::stable::copy_(output, forward(input, residual, bias, alpha, alpha_tensor));
+    return;
+  }
   add_into(call, array, input, residual, bias, alpha_of(call, alpha, alpha_tensor));
 }
 
@@ -46,12 +52,11 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad_output,
   Call call(grad_output);
   const Rows rows(grad_output, 1);
   const DType dtype = float_dtype_of(grad_output);
-  const int64_t numel = grad_output.numel();
   const Output grad_residual = call.output(grad_output.sizes(), dtype, want_residual);
   const Output grad_bias = call.gradient_of(bias, rows.width);
   const Output grad_alpha = call.output({rows.width}, DType::kFloat64, residual.has_value());
-  const ResidualBiasBackward args{call.input(grad_output, numel),
-                                  residual ? call.input(*residual, numel, dtype) : ConstArray{},
+  const ResidualBiasBackward args{call.rows(grad_output, rows, dtype),
+                                  residual ? call.rows(*residual, rows, dtype) : ConstRows{},
                                   alpha_of(call, alpha, alpha_tensor),
                                   grad_residual.array,
                                   grad_bias.array,

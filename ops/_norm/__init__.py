@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusezoo.ops._core.checks import check_companion, check_float_tensor
 from fusezoo.ops._core.op import Op
-from fusezoo.ops._core.paths import device_type
+from fusezoo.ops._core.paths import device_type, use_kernel
 from fusezoo.ops._core.private import autocast_devices
 from fusezoo.ops._norm.graph import graph_backward
 from fusezoo.ops._norm.kernels import norm_backward, norm_forward
@@ -17,11 +17,13 @@ from fusezoo.ops.reference._precision import widened
 
 # Where autocast runs torch's own norm in float32. It differs by device and torch version.
 _FLOAT32_UNDER_AUTOCAST = {op: autocast_devices(op) for op in ("layer_norm", "rms_norm")}
+# Where the kernels then write float32 themselves, which saves a pass and halves what is saved.
+_WIDENING_DEVICES = ("cuda",)
 
 
 def _forward(input: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Any:
     output, statistics = norm_forward(input, weight, bias, *settings)
-    return output, (input, statistics, weight, bias), settings
+    return output, (input, statistics, weight, bias), settings[:4]
 
 
 def _stand_in(
@@ -61,6 +63,11 @@ def autocast_widens(op: str, tensor: Tensor) -> bool:
     return widens and torch.is_autocast_enabled(device)
 
 
+def kernel_widens(*tensors: Any) -> bool:
+    """Whether these tensors go to a kernel, and it takes `widen` as a last setting."""
+    return device_type(tensors[0]) in _WIDENING_DEVICES and use_kernel(*tensors)
+
+
 def norm(
     op: str,
     input: Tensor,
@@ -82,6 +89,9 @@ def norm(
         )
     check_companion(op, "weight", weight, shape, device)
     check_companion(op, "bias", bias, shape, device)
+    settings = (len(shape), weight_offset, eps, op == "rms_norm")
     if autocast_widens(op, input):
+        if kernel_widens(input, weight, bias):
+            return _NORM.run((input, weight, bias), (*settings, True))
         input = input.float()
-    return _NORM.run((input, weight, bias), (len(shape), weight_offset, eps, op == "rms_norm"))
+    return _NORM.run((input, weight, bias), settings)

@@ -60,7 +60,9 @@ def graph_backward(
     """The gradients of input, weight and bias."""
     dims, weight_offset, eps, rms = settings
     if not _is_ordinary(grad_output, statistics, dims):
-        return reference_gradients(reference.norm, (input, weight, bias), settings, grad_output)
+        with torch.enable_grad():
+            tensors = (input.to(grad_output.dtype), weight, bias)  # autocast may have widened it
+        return reference_gradients(reference.norm, tensors, settings, grad_output)
     rows, grad = (widened(x).reshape(-1, x.shape[-dims:].numel()) for x in (input, grad_output))
     y, reciprocal = apply(_Standardized, rows, eps, rms)
     grad_weight = grad_bias = None

@@ -15,9 +15,16 @@ def statistics_like(input: Tensor, dims: int, rms: bool) -> Tensor:
     return input.new_empty((count,), dtype=compute_dtype(input.dtype))
 
 
+def output_like(input: Tensor, widen: bool) -> Tensor | None:
+    return dense_like(input, compute_dtype(input.dtype) if widen else None)
+
+
 norm_forward = define(
-    f"norm_forward(Tensor input, {_ARGUMENTS}) -> (Tensor, Tensor)",
-    lambda x, _w, _b, dims, _offset, _eps, rms: (dense_like(x), statistics_like(x, dims, rms)),
+    f"norm_forward(Tensor input, {_ARGUMENTS}, bool widen=False) -> (Tensor, Tensor)",
+    lambda x, _w, _b, dims, _offset, _eps, rms, widen=False: (
+        output_like(x, widen),
+        statistics_like(x, dims, rms),
+    ),
 )
 norm_backward = define(
     f"norm_backward(Tensor grad_output, Tensor input, Tensor statistics, {_ARGUMENTS})"

@@ -11,7 +11,7 @@ namespace fusezoo {
 
 class Call : public TensorCall {
  public:
-  explicit Call(const Tensor& on_device) : TensorCall(on_device) {
+  explicit Call(const Tensor& on_device) : TensorCall(on_device, Kernels::kGpu) {
     stream = emulator::current_stream();
   }
   ~Call() override { emulator::revoke_buffers(); }

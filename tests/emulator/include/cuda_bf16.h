@@ -14,6 +14,14 @@ inline __nv_bfloat16 __float2bfloat16_rn(float value) {
   return {uint16_t(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
 
+struct __nv_bfloat162 {
+  __nv_bfloat16 x, y;
+};
+
+inline __nv_bfloat162 __floats2bfloat162_rn(float low, float high) {
+  return {__float2bfloat16_rn(low), __float2bfloat16_rn(high)};
+}
+
 // Rounding to odd on the way through float keeps the second rounding from seeing a false tie.
 inline __nv_bfloat16 __double2bfloat16(double value) {
   const float nearest = value;
