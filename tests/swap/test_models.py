@@ -33,7 +33,7 @@ KERNELS = {
 def test_outputs_and_gradients_match_float64(name):
     stock, inputs = build(name)
     swapped = copy.deepcopy(stock)
-    assert len(swap(swapped).skipped) == (4 if name in ("llama", "gemma") else 0)
+    assert len(swap(swapped).skipped) == {"llama": 4, "gemma": 4, "roberta": 1}.get(name, 0)
     with kernels_run() as kernels:
         assert_matches_float64(swapped, stock, inputs)
     assert kernels == KERNELS[name]

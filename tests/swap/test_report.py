@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from fusezoo.layers import FusedLayerNorm, register_swap_rule, swap
@@ -49,6 +50,15 @@ def test_what_lora_and_hooks_hold_back_is_listed():
 )
 def test_other_mlps_are_listed(name, options, path, reason):
     assert reason in swap(build(name, **options)[0]).skipped[path]
+
+
+def test_mlps_whose_parts_are_not_children_are_listed():
+    assert "gelu is a module that others share" in swap(build("roberta")[0]).skipped["lm_head"]
+    config = transformers.MixtralConfig(
+        vocab_size=16, hidden_size=32, intermediate_size=16, num_hidden_layers=1
+    )
+    skipped = swap(transformers.MixtralModel(config)).skipped
+    assert "applies its weights itself" in skipped["layers.0.mlp.experts"]
 
 
 def test_a_block_says_that_cross_attention_is_not_joined():

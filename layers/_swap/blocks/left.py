@@ -53,15 +53,29 @@ def _is_projection(module: nn.Module) -> bool:
     return has_linear(module) and not any(map(_is_activation, module.modules()))
 
 
-def _has_activation(module: nn.Module) -> bool:
+def _activations_named(module: nn.Module) -> dict[str, Any]:
+    """Those that its `forward` names, each with the global of that name, if there is one."""
     function = inspect.unwrap(stock_of(module).forward)
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     scope = getattr(function, "__globals__", {})
-    functionals = [
-        n for n in ("gelu", "silu") if n in names and not isinstance(scope.get(n), nn.Module)
-    ]
+    return {name: scope.get(name) for name in ("gelu", "silu") if name in names}
+
+
+def _has_activation(module: nn.Module) -> bool:
+    named = (not isinstance(value, nn.Module) for value in _activations_named(module).values())
     held = (*module.children(), *filter(inspect.isroutine, vars(module).values()))
-    return bool(functionals) or any(map(_is_activation, held))
+    return any(named) or any(map(_is_activation, held))
+
+
+def why_untried(module: nn.Module) -> str | None:
+    """For an MLP whose parts are not its children, so that it does not look like a block."""
+    if any(map(has_linear, module.children())):
+        shared = _activations_named(module)
+        return f"its {next(iter(shared))} is a module that others share" if shared else None
+    has_matrix = any(weight.dim() > 1 for weight in module.parameters(recurse=False))
+    if has_matrix and _has_activation(module):
+        return "it applies its weights itself, not through linear layers"
+    return None
 
 
 def _has_norm_and_branch(module: nn.Module) -> bool:

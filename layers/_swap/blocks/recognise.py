@@ -7,7 +7,7 @@ from torch import nn
 from fusezoo.layers._swap.blocks import encoder_layer, joins
 from fusezoo.layers._swap.blocks.attention import assume_forward
 from fusezoo.layers._swap.blocks.decorators import layers_of
-from fusezoo.layers._swap.blocks.left import looks_like_block, why_unjoined
+from fusezoo.layers._swap.blocks.left import looks_like_block, why_unjoined, why_untried
 from fusezoo.layers._swap.blocks.patterns import Join, rewrite
 from fusezoo.layers._swap.blocks.probe import confirm
 from fusezoo.layers._swap.blocks.program import Block, entry_conditions, function_of, write
@@ -20,7 +20,11 @@ from fusezoo.ops._core.private import has_hooks
 
 def match_block(block: nn.Module) -> Match | None:
     try:
-        return _match(block) if looks_like_block(block) else None
+        if looks_like_block(block):
+            return _match(block)
+        if reason := why_untried(block):
+            raise UnsuitableError(reason)
+        return None
     except UnsuitableError:
         raise
     except Exception as error:  # the module's own code, such as a property
