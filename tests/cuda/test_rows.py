@@ -26,6 +26,15 @@ def test_rows_that_start_anywhere_in_an_access(op, dtype, gpu):
         check(op, gpu, op.inputs(shape, dtype, gpu.device))
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "residual_rms_dropout"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("room", [512, 8192, 12288, 16384])
+def test_odd_rows_that_only_just_fit_a_warp_or_a_block(name, dtype, room, gpu):
+    op = BY_NAME[name]
+    for short in (7, 6, 3, 1):
+        check(op, gpu, op.inputs((8, room - short), dtype, gpu.device))
+
+
 def copies_made(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         work()
