@@ -71,6 +71,8 @@ class Check:
         command += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
         if importlib.util.find_spec("hypothesis") is None:
             command += ["-p", "benchmarks.gpu.without_hypothesis"]
+        # Whatever plugins this Python has are not ours, and a broken one would stop every test.
+        env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **env}
         with tempfile.TemporaryDirectory() as scratch:
             junit = Path(scratch, "junit.xml")
             outcome = self._run(name, [*command, f"--junitxml={junit}"], env)
@@ -87,7 +89,7 @@ class Check:
         if importlib.util.find_spec("xdist"):
             # By file, so that the tests of huge tensors take turns.
             processes = min(os.cpu_count() or 1, _MOST_TEST_PROCESSES)
-            arguments += [f"--numprocesses={processes}", "--dist=loadfile"]
+            arguments += ["-p", "xdist.plugin", f"--numprocesses={processes}", "--dist=loadfile"]
         self._pytest("tests", arguments, env={"OMP_NUM_THREADS": "2"})
 
     def sanitize(self) -> None:
