@@ -101,6 +101,8 @@ def process_group(processes: int, worker: Callable[..., object], *args: Any) -> 
     environment, threads = dict(os.environ), torch.get_num_threads()
     workers: list[BaseProcess] = []
     done = threading.Event()
+    # Lightning starts a group even for one process, and the next run of a sweep would inherit it.
+    owns_group = launcher_rank() is None and not _is_in_group()
     try:
         if processes > 1 and launcher_rank() is None:
             workers = _start_workers(processes, worker, args)
@@ -116,7 +118,7 @@ def process_group(processes: int, worker: Callable[..., object], *args: Any) -> 
         raise
     finally:
         done.set()
-        if workers:
+        if workers or owns_group:
             _leave_group()
         for process in workers:
             process.join()
@@ -165,8 +167,12 @@ def _run_worker(
         _leave_group()
 
 
+def _is_in_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def _leave_group() -> None:
-    if torch.distributed.is_initialized():
+    if _is_in_group():
         torch.distributed.destroy_process_group()
 
 

@@ -103,6 +103,7 @@ def test_another_group_changes_only_what_sets_it_apart(older_configs, tmp_path, 
         "changing trainer.devices from auto to 1",
         "changing trainer.strategy from single to ddp",
     ]
+    assert not torch.distributed.is_initialized()
 
 
 def test_a_crash_between_two_writes_loses_no_change(tmp_path, capsys):
