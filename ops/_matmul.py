@@ -60,6 +60,11 @@ def fastest_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return product(input, weight, bias)
 
 
+def multiply_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool = False) -> None:
+    """Writes or adds `left @ right` to `out`, which is float32 or float64. Outside autograd."""
+    out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(accumulate))
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = input.reshape(-1, input.shape[-1])
     output = _LINEAR.run((rows, weight, bias))

@@ -12,14 +12,23 @@ from typing import Any
 
 from torch import nn
 
+from fusezoo.layers._swap.attention import match_attention
 from fusezoo.layers._swap.blocks import match_block
 from fusezoo.layers._swap.errors import UnsuitableError
 from fusezoo.layers._swap.fusion import Fusion, Method, Rule, TorchLayer
 from fusezoo.layers._swap.leaves import Leaf, match_leaf
+from fusezoo.layers._swap.products import match_products
 from fusezoo.layers._swap.retype import changes_for, fused_class, set_class
+from fusezoo.layers._swap.rotation import match_rotation
 
 # Kinds that are not here come with their parent's match.
-_RECOGNISERS = {"leaf": match_leaf, "block": match_block}
+_RECOGNISERS = {
+    "leaf": match_leaf,
+    "rotation": match_rotation,
+    "block": match_block,
+    "attention": match_attention,
+    "products": match_products,
+}
 # Release 0.1.0 stored instances of these, and of `leaves.Norm` and `leaves.Gelu`.
 _OLD_BLOCKS = {
     "sublayers": ("PostNorm", "Chain"),

@@ -7,20 +7,25 @@ from typing import Any
 import torch
 from torch import nn
 
+from fusezoo.layers._swap.attention import match_attention
 from fusezoo.layers._swap.blocks import match_block
 from fusezoo.layers._swap.check import Example, check_swap
 from fusezoo.layers._swap.errors import UnsuitableError
 from fusezoo.layers._swap.fusion import Match
 from fusezoo.layers._swap.leaves import list_compound_norm, match_leaf
+from fusezoo.layers._swap.products import match_products
 from fusezoo.layers._swap.report import SwapReport
 from fusezoo.layers._swap.retype import Change, changes_for, fusions_of, has_body, stock_of
+from fusezoo.layers._swap.rotation import match_rotation
 from fusezoo.layers._swap.rules import match_rule
 
 # Gives a match, or None for a module of no interest, or raises UnsuitableError with the reason.
 Recogniser = Callable[[nn.Module], Match | None]
 
 
-def swap(model: nn.Module, *, example_inputs: Any = None, blocks: bool = True) -> SwapReport:
+def swap(
+    model: nn.Module, *, example_inputs: Any = None, blocks: bool = True, loss: bool = False
+) -> SwapReport:
     """Makes the norms, dropouts and GELUs of `model` run fused kernels, in place.
 
     Every module and parameter stays the same object, so optimizers, hooks, ties and state-dict
@@ -50,7 +55,7 @@ def swap(model: nn.Module, *, example_inputs: Any = None, blocks: bool = True) -
     changes: list[Change] = []
     reasons: dict[nn.Module, str] = {}
     try:
-        for recognise in [_match_layer, *([_match_block] if blocks else []), list_compound_norm]:
+        for recognise in [_match_layer, *(_OF_BLOCKS if blocks else ()), list_compound_norm]:
             _walk(names, recognise, changes, reasons)
         places = {module: place for place, module in enumerate(names)}
         changes.sort(key=lambda change: places[change.module])
@@ -73,13 +78,16 @@ def _walk(
 ) -> None:
     """Adds to `changes` and `reasons`, taking children before their parents."""
     for module in reversed(names):
+        # These reach into a forward that stays as it is, whatever else was found of it.
+        if module in reasons and recognise not in (match_rotation, match_attention, match_products):
+            continue
         try:
-            match = None if module in reasons else recognise(module)
+            match = recognise(module)
             for change in changes_for(module, match) if match else ():
                 changes.append(replace(change, name=names[change.module]))
                 changes[-1].apply()
         except UnsuitableError as reason:
-            reasons[module] = str(reason)
+            reasons.setdefault(module, str(reason))
 
 
 def _match_layer(module: nn.Module) -> Match | None:
@@ -92,3 +100,6 @@ def _match_layer(module: nn.Module) -> Match | None:
 
 def _match_block(module: nn.Module) -> Match | None:
     return None if has_body(module) else match_block(module)
+
+
+_OF_BLOCKS = (match_rotation, _match_block, match_attention, match_products)

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from fusezoo.autograd import Tensor, erf, tanh, where
+from fusezoo.autograd import Tensor, concatenate, erf, log_softmax, softmax, stack, tanh, where
 from fusezoo.autograd.linalg import SignAndLogAbsDet
 
 
@@ -66,6 +66,82 @@ def bias_gelu(input, bias=None, approximate="none"):
     if approximate == "tanh":
         return x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
     return x * (1 + erf(x / math.sqrt(2))) / 2
+
+
+def swiglu(gate, up):
+    return gate * gate.sigmoid() * up
+
+
+def geglu(gate, up, approximate="none"):
+    return bias_gelu(gate, None, approximate) * up
+
+
+def rotary(input, cos, sin, *, interleaved=False):
+    half = cos.shape[-1]
+    rotated, rest = input[..., : 2 * half], input[..., 2 * half :]
+    if interleaved:
+        a, b = rotated[..., 0::2], rotated[..., 1::2]
+    else:
+        a, b = rotated[..., :half], rotated[..., half:]
+    pair = a * cos - b * sin, b * cos + a * sin
+    rotated = stack(pair, -1).reshape(rotated.shape) if interleaved else concatenate(pair, -1)
+    return concatenate([rotated, rest], -1)
+
+
+def attention(
+    query,
+    key,
+    value,
+    attn_mask=None,
+    dropout_p=0.0,
+    is_causal=False,
+    *,
+    scale=None,
+    enable_gqa=False,
+    keep=None,
+):
+    """`keep` is the boolean dropout mask of the weights, needed when `dropout_p > 0`."""
+    if enable_gqa:
+        heads = np.arange(query.shape[-3]) // (query.shape[-3] // key.shape[-3])
+        key, value = key[..., heads, :, :], value[..., heads, :, :]
+    scores = query @ key.transpose() * (query.shape[-1] ** -0.5 if scale is None else scale)
+    seen = np.tri(*scores.shape[-2:], dtype=bool) if is_causal else np.ones(scores.shape, bool)
+    if attn_mask is not None and attn_mask.dtype == bool:
+        seen = seen & attn_mask
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    sees_any = seen.any(-1, keepdims=True)
+    weights = softmax(where(seen | ~sees_any, scores, -np.inf)) * sees_any
+    return (weights * (keep / (1 - dropout_p)) if dropout_p else weights) @ value
+
+
+def cross_entropy(
+    input,
+    target,
+    weight=None,
+    *,
+    ignore_index=-100,
+    reduction="mean",
+    label_smoothing=0.0,
+    softcap=None,
+):
+    """`input` is `(rows, classes)`; `target` and `weight` are NumPy arrays."""
+    classes = input.shape[-1]
+    weight = np.ones(classes) if weight is None else weight
+    counted = (target != ignore_index)[:, None]
+    hits = (target[:, None] == np.arange(classes)) & counted
+    shares = (hits * (1 - label_smoothing) + counted * (label_smoothing / classes)) * weight
+    logits = input if softcap is None else softcap * tanh(input / softcap)
+    losses = -(log_softmax(logits) * shares).sum(-1)
+    if reduction == "none":
+        return losses
+    return losses.sum() / (hits * weight).sum() if reduction == "mean" else losses.sum()
+
+
+def linear_cross_entropy(input, linear_weight, target, *, linear_bias=None, **options):
+    logits = _plus(input.reshape((-1, input.shape[-1])) @ linear_weight.T, linear_bias)
+    losses = cross_entropy(logits, target.reshape(-1), **options)
+    return losses.reshape(target.shape) if losses.ndim else losses
 
 
 def _factors(input):

@@ -5,7 +5,8 @@ import torch
 
 from fusezoo.ops import _norm, residual_bias
 from tests.backends import FLOAT_DTYPES
-from tests.harness import BY_NAME, ROW_SHAPES, assert_rounded, check, ops_where, oracle, run
+from tests.entries.entry import ROW_SHAPES
+from tests.harness import BY_NAME, assert_rounded, check, ops_where, oracle, run
 
 row_ops = ops_where(lambda op: op.shapes is ROW_SHAPES)
 norms = ops_where(lambda op: op.shapes is ROW_SHAPES and "norm" in op.kernels[0])

@@ -11,7 +11,7 @@ from torch import nn
 from fusezoo import layers, ops
 from fusezoo.ops._core import native
 from tests.backends import Backend
-from tests.harness import GELU, NORM, SUM, SUM_NORM
+from tests.entries.rows import GELU, NORM, SUM, SUM_NORM
 
 LAYERS = {
     "layer_norm": (lambda: layers.FusedLayerNorm(8), 1, NORM),

@@ -8,13 +8,10 @@ from torch.utils.checkpoint import checkpoint
 from fusezoo import ops
 from fusezoo.ops._core import native
 from tests.backends import Backend
+from tests.entries.entry import SEED
+from tests.entries.rows import GELU, NORM, SUM, SUM_NORM
 from tests.harness import (
     BY_NAME,
-    GELU,
-    NORM,
-    SEED,
-    SUM,
-    SUM_NORM,
     deterministic_ops,
     every_op,
     leaves,

@@ -5,7 +5,8 @@ import torch
 from torch import bfloat16, float16, float32, float64
 
 from fusezoo.ops import residual_bias, residual_norm
-from tests.harness import SUM, assert_rounded
+from tests.entries.rows import SUM
+from tests.harness import assert_rounded
 
 
 @pytest.mark.parametrize(

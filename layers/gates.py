@@ -1,0 +1,9 @@
+from torch import nn
+
+
+class GeGLU(nn.Module):
+    pass
+
+
+class SwiGLU(nn.Module):
+    pass

@@ -1,0 +1,3 @@
+"""Gates and rotary positions."""
+
+OPS = []

@@ -1,0 +1,3 @@
+"""Cross-entropies."""
+
+OPS = []
