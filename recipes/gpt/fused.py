@@ -6,10 +6,13 @@ from fusezoo.layers import FusedDropout, FusedLayerNorm, FusedRMSNorm
 from fusezoo.ops import bias_gelu, residual_norm
 from fusezoo.ops._matmul import fastest_linear
 from fusezoo.recipes.gpt.model import NORM_EPS, Block, GPTSettings
+from fusezoo.recipes.linear import FastLinear
 
 
 class FusedBlock(Block):
     """Each Linear runs without its bias, which the fused op after it adds."""
+
+    head_class = FastLinear
 
     @staticmethod
     def make_norm(settings: GPTSettings) -> nn.LayerNorm | nn.RMSNorm:

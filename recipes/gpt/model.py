@@ -92,6 +92,8 @@ class Block(nn.Module):
     residual sum is parted from its norm by the edge of a module.
     """
 
+    head_class: type[nn.Linear] = nn.Linear
+
     def __init__(self, settings: GPTSettings, rotary: Rotary | None) -> None:
         super().__init__()
         linear = functools.partial(nn.Linear, bias=settings.bias)
@@ -144,7 +146,7 @@ class GPT(nn.Module):
         self.dropout = block.make_dropout(settings.dropout)
         self.input_norm = block.make_norm(settings)
         self.blocks = nn.ModuleList(block(settings, rotary) for _ in range(settings.depth))
-        self.head = nn.Linear(settings.width, vocabulary, bias=False)
+        self.head = block.head_class(settings.width, vocabulary, bias=False)
         if settings.tie_head:
             self.embedding.weight = self.head.weight
         if settings.init == "gpt2":
