@@ -6,8 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.case import OURS, Case, Contest
-from fusezoo.ops._core import native
+from benchmarks.case import OURS, Case, Contest, require_kernels
 from fusezoo.optim import MergedMomentum
 
 Shapes = Sequence[tuple[int, ...]]
@@ -29,15 +28,15 @@ MODELS: dict[str, Shapes] = {
 }
 
 
-def _copies(params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
-    copies = [param.clone().requires_grad_() for param in params]
-    for copy, grad in zip(copies, grads, strict=True):
+def copies(params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+    fresh = [param.clone().requires_grad_() for param in params]
+    for copy, grad in zip(fresh, grads, strict=True):
         copy.grad = grad.clone()
-    return copies
+    return fresh
 
 
-def _stock_step(params: list[Tensor], clip: bool, **kind: bool) -> Callable[[], None]:
-    optimizer = torch.optim.SGD(params, LR, MOMENTUM, **kind)
+def stock_step(optimizer: torch.optim.Optimizer, clip: bool) -> Callable[[], None]:
+    params = optimizer.param_groups[0]["params"]
 
     def step() -> None:
         if clip:
@@ -52,25 +51,24 @@ def contest(shapes: Shapes, dtype: torch.dtype, clip: bool, device: torch.device
         [torch.randn(shape, dtype=dtype, device=device) for shape in shapes] for _ in range(2)
     )
     ours = partial(MergedMomentum, lr=LR, max_grad_norm=MAX_NORM if clip else None)
-    params = _copies(weights, grads)
+    stock = partial(torch.optim.SGD, lr=LR, momentum=MOMENTUM)
+    params = copies(weights, grads)
     optimizer = ours(params, master_weights=False)  # SGD keeps no masters either
 
     runs: dict[str, Callable[[], object]] = {
         OURS: optimizer.step,
-        "foreach": _stock_step(_copies(weights, grads), clip, foreach=True),
+        "foreach": stock_step(stock(copies(weights, grads), foreach=True), clip),
     }
     # On a CPU, torch's fused SGD leaves 16-bit tensors as they are.
     if dtype.itemsize > 2 or device.type == "cuda":
-        runs["fused"] = _stock_step(_copies(weights, grads), clip, fused=True)
-    context = {"with masters": ours(_copies(weights, grads)).step} if dtype.itemsize == 2 else {}
+        runs["fused"] = stock_step(stock(copies(weights, grads), fused=True), clip)
+    context = {"with masters": ours(copies(weights, grads)).step} if dtype.itemsize == 2 else {}
 
     def check() -> None:
-        before = native.kernel_calls()
-        optimizer.step()
-        if not native.kernel_calls() - before:
-            raise AssertionError("no kernel ran: `fusezoo-doctor` says why")
-        exact = _copies([t.double() for t in weights], [t.double() for t in grads])
-        _stock_step(exact, clip)()
+        with require_kernels():
+            optimizer.step()
+        exact = copies([t.double() for t in weights], [t.double() for t in grads])
+        stock_step(stock(exact), clip)()
         for param, truth in zip(params, exact, strict=True):
             torch.testing.assert_close(param, truth.to(dtype))
             velocity = optimizer.state[param]["momentum_buffer"]

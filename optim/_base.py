@@ -18,13 +18,15 @@ from fusezoo.ops._multi_tensor.kernels import try_update_
 from fusezoo.ops._multi_tensor.shards import local
 from fusezoo.ops._multi_tensor.update import update_
 from fusezoo.optim._clipping import Clipping
-from fusezoo.optim._groups import Group, Work, collect
-from fusezoo.optim._state import MASTER, State, completed, restored
+from fusezoo.optim._groups import Group, Work, check_rounding, collect, with_noise
+from fusezoo.optim._state import MASTER, STEPS, Keeping, State
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # These say where and how state is held on this machine, so a state dict does not change them.
-_LOCAL_OPTIONS = ("master_weights", "offload")
+_LOCAL_OPTIONS = ("master_weights", "stochastic_rounding", "offload")
+# A state dict of torch's optimizer may lack these.
+_EXTRA_OPTIONS = ("rescale_grad", "max_grad_norm", "maximize", "seed")
 
 
 def _observed_on_demand(step: _Method) -> _Method:
@@ -43,7 +45,8 @@ class MergedOptimizer(Optimizer):
     """Groups, master weights, clipping, loss scaling and state dicts, round a subclass's rule.
 
     The subclass's defaults hold its own options, and `lr`, `weight_decay`, `maximize`,
-    `rescale_grad`, `max_grad_norm`, `master_weights` and `offload`.
+    `rescale_grad`, `max_grad_norm`, `master_weights` and `offload`. Where the rule counts steps,
+    they also hold `stochastic_rounding` and `seed`.
     """
 
     _rule: ClassVar[Rule]
@@ -75,18 +78,38 @@ class MergedOptimizer(Optimizer):
         """The settings of the step that creates a parameter's state."""
         return settings
 
-    def __init__(self, params: ParamsT, defaults: Group) -> None:
-        self._check_settings(self._checked(defaults).settings)
+    def __init__(self, params: ParamsT, defaults: Group, differentiable: bool = False) -> None:
+        if differentiable:
+            raise ValueError("differentiable must be False: autograd does not record the kernels")
+        self._check_new(defaults, [])
         self._clipping = Clipping.around_caller()
         super().__init__(params, defaults)
 
     def _checked(self, options: Group) -> Work:
         return collect(options | {"params": []}, self._settings(options))
 
+    def _check_new(self, options: Group, params: list[Tensor]) -> None:
+        self._check_settings(self._checked(options).settings)
+        if self._rounds_stochastically(options):
+            check_rounding(options, (param for param in params if param.requires_grad))
+
+    def _rounds_stochastically(self, group: Group) -> bool:
+        return self._rule.counts_steps and bool(group["stochastic_rounding"])
+
+    def _keeping(self, group: Group) -> Keeping:
+        return Keeping(
+            self._state_keys,
+            self._keys_in_use(group),
+            self._rule.counts_steps,
+            bool(group["master_weights"]),
+            self._rounds_stochastically(group),
+            bool(group["offload"]),
+        )
+
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()  # now in its final form; it goes back once it has passed
-        self._check_settings(self._checked(group).settings)
+        self._check_new(group, group["params"])
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter appears twice in one group")
         for index, param in enumerate(group["params"]):
@@ -117,15 +140,18 @@ class MergedOptimizer(Optimizer):
             if missing := [name for name in self._stock_options if name not in saved_group]:
                 kinds = f"{self._stock_name} or {type(self).__name__}"
                 raise ValueError(f"state_dict is not from {kinds}: no {missing}")
-            kept = {name: group[name] for name in ("rescale_grad", "max_grad_norm", "maximize")}
-            groups.append(kept | saved_group | {name: group[name] for name in _LOCAL_OPTIONS})
+            extra, own = (
+                {name: group[name] for name in names if name in group}
+                for names in (_EXTRA_OPTIONS, _LOCAL_OPTIONS)
+            )
+            groups.append(extra | saved_group | own)
             # Our own options load as they were saved, good or bad: each step checks them.
             if "rescale_grad" not in saved_group:
                 self._checked(groups[-1])
-            keys = self._state_keys, self._keys_in_use(groups[-1])
+            keeping = self._keeping(groups[-1])
             for param, key in zip(group["params"], saved_group["params"], strict=True):
                 if key in rest:
-                    states[param] = restored(rest.pop(key), param, group, *keys, f"parameter {key}")
+                    states[param] = keeping.restored(rest.pop(key), param, f"parameter {key}")
         return {**saved, "state": rest, "param_groups": groups}
 
     @overload
@@ -148,7 +174,7 @@ class MergedOptimizer(Optimizer):
     @private.disable_dynamo
     @torch.no_grad()
     def _update_all(self) -> None:
-        works = [collect(group, self._settings(group)) for group in self.param_groups]
+        works = self._works()
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         found_inf = None if found_inf is None else local(found_inf)
         clipped = [work for work in works if work.max_grad_norm is not None]
@@ -176,6 +202,14 @@ class MergedOptimizer(Optimizer):
                 self._complete_state_and_update(work, step)
             position += len(work.params)
 
+    def _works(self) -> list[Work]:
+        works, earlier = [], 0
+        for group in self.param_groups:
+            work = collect(group, self._settings(group))
+            works.append(with_noise(work, earlier) if self._rounds_stochastically(group) else work)
+            earlier += len(group["params"])
+        return works
+
     def _try_kernel(self, work: Work, step: Step, position: int) -> bool:
         """The usual step, where all state is there and fits."""
         try:
@@ -185,8 +219,8 @@ class MergedOptimizer(Optimizer):
         return try_update_(batch, step)
 
     def _complete_state_and_update(self, work: Work, step: Step) -> None:
-        states, in_use = self._states(work.params), self._keys_in_use(work.group)
-        is_new = [any(state.get(key) is None for key in in_use) for state in states]
+        states, keeping = self._states(work.params), self._keeping(work.group)
+        is_new = [any(state.get(key) is None for key in keeping.in_use) for state in states]
         first = self._first_settings(step.settings)
         # Where a first step is unlike the others, one that is skipped must create no state.
         # Finding that out is the only wait for a GPU.
@@ -194,7 +228,7 @@ class MergedOptimizer(Optimizer):
         if found_inf is not None and (starts_apart or found_inf.is_cpu) and found_inf.item():
             return
         for param, state in zip(work.params, states, strict=True):
-            if completed(state, param, work.group, in_use):
+            if keeping.completed(state, param):
                 self.state[param] = state
         if starts_apart:
             update_(self._batch(work.only(is_new)), step._replace(settings=first))
@@ -207,7 +241,11 @@ class MergedOptimizer(Optimizer):
         masters = {}
         if work.group["master_weights"]:
             masters = {i: state[MASTER] for i, state in enumerate(states) if MASTER in state}
-        return Batch(work.params, work.grads, columns, masters, work.lrs, [work.weight_decay])
+        counters = [state[STEPS] for state in states] if self._rule.counts_steps else []
+        rates = work.lrs, [work.weight_decay]
+        return Batch(
+            work.params, work.grads, columns, masters, *rates, counters, work.noise_streams
+        )
 
     def _states(self, params: list[Tensor], position: int = 0) -> list[State]:
         # Hashing a tensor runs Python code. State is made in the order of the step, so it is

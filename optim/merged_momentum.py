@@ -54,8 +54,6 @@ class MergedMomentum(MergedOptimizer):
         fused: bool | None = None,
         differentiable: bool = False,
     ) -> None:
-        if differentiable:
-            raise ValueError("differentiable must be False: autograd does not record the kernels")
         defaults = {
             "lr": lr,
             "momentum": momentum,
@@ -68,7 +66,7 @@ class MergedMomentum(MergedOptimizer):
             "master_weights": master_weights,
             "offload": offload,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, differentiable)
 
     def _settings(self, group: Group) -> _Settings:
         dampening = finite("dampening", group["dampening"])

@@ -35,7 +35,7 @@ class Schedule:
 
 
 class Optimization:
-    """Gives any optimizer class what MergedMomentum has built in: clipping and master weights.
+    """Gives any optimizer class what the merged ones have built in: clipping and master weights.
 
     Call `before_update` between backward and the optimizer's step.
     """
@@ -51,7 +51,7 @@ class Optimization:
 
         self._updated: list[Tensor] = [p for p in parameters if p.requires_grad]
         self._masters: list[tuple[Tensor, Tensor]] = []
-        if "master_weights" not in accepted:
+        if "master_weights" not in accepted and options.pop("master_weights", True):
             self._updated = [self._master_of(p) if p.itemsize < 4 else p for p in self._updated]
 
         matrices = {"params": [p for p in self._updated if p.ndim >= 2]}
@@ -65,6 +65,10 @@ class Optimization:
             )
         except (TypeError, ValueError, RuntimeError, IndexError) as error:
             raise RecipeError(f"optim: {one_line(error)}") from error
+        if self._max_grad_norm is not None:
+            # torch's fused optimizers unscale inside their step, which is too late for clipping.
+            # Without this flag of theirs, Lightning has the loss scaler do it first.
+            vars(self.optimizer).pop("_step_supports_amp_scaling", None)
         if self._masters:
             self.optimizer.register_step_post_hook(self._copy_masters_to_model)
         self._configured = [
@@ -118,6 +122,8 @@ def _check_options(options: Mapping[str, Any], accepted: Mapping[str, inspect.Pa
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if name == "max_grad_norm":
             require(value is None or (is_number and value > 0), key, value, "positive, or null")
+        elif name == "master_weights":
+            require(isinstance(value, bool), key, value, "true or false")
         elif name not in accepted:
             raise RecipeError(unknown_key(key, (f"optim.{known}" for known in accepted)))
         elif isinstance(accepted[name].default, bool):

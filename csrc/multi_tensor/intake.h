@@ -89,18 +89,23 @@ inline auto rates_by_position(TensorCall& call, size_t count, const std::vector<
 }
 
 // The tensors of an update. `states` holds the first state of every parameter, then the second, for
-// as many as are kept. `master_owners` says whose each master is.
+// as many as are kept. `master_owners` says whose each master is. There are no `noise_streams`
+// unless 16-bit parameters are rounded stochastically.
 class UpdateLists {
  public:
   UpdateLists(StableListHandle params, StableListHandle grads, StableListHandle states,
-              StableListHandle masters, std::vector<int64_t> master_owners)
+              StableListHandle masters, std::vector<int64_t> master_owners,
+              StableListHandle counters, std::vector<int64_t> noise_streams)
       : params_(params),
         grads_(grads),
         states_(states),
         masters_(masters),
-        owners_(std::move(master_owners)) {
+        counters_(counters),
+        owners_(std::move(master_owners)),
+        streams_(std::move(noise_streams)) {
     STD_TORCH_CHECK(size() > 0 && grads_.size() == size() && states_.size() % size() == 0 &&
-                        masters_.size() == owners_.size(),
+                        masters_.size() == owners_.size() &&
+                        (streams_.empty() || streams_.size() == size()),
                     "fusezoo: the lists of an update do not match in length");
   }
 
@@ -109,16 +114,16 @@ class UpdateLists {
 
   bool are_on_device_of(const Tensor& other) const {
     return params_.is_on_device_of(other) && grads_.is_on_device_of(other) &&
-           states_.is_on_device_of(other) && masters_.is_on_device_of(other);
+           states_.is_on_device_of(other) && masters_.is_on_device_of(other) &&
+           counters_.is_on_device_of(other);
   }
 
   // A slot for each parameter that is not empty, or nothing if the kernel cannot take them all.
   template <class Rule, class OwnAt>
-  std::optional<std::vector<UpdateSlot<Rule>>> slots(TensorCall& call, bool need_masters,
+  std::optional<std::vector<UpdateSlot<Rule>>> slots(Intake& intake, bool need_masters,
                                                      const OwnAt& own_at) const {
     const size_t kept = states_.size() / size();
     STD_TORCH_CHECK(kept <= Rule::kStates, "fusezoo: an update got more states than its rule has");
-    Intake intake(call);
     std::vector<UpdateSlot<Rule>> slots;
     slots.reserve(size());
     size_t masters_seen = 0;
@@ -138,28 +143,50 @@ class UpdateLists {
       } else if (need_masters && size_of(param->dtype) == 2) {
         return std::nullopt;
       }
+      const UpdateDTypes dtypes{param->dtype, grad->dtype, (kept ? states[0] : param)->dtype};
+      if (kCountsSteps<Rule> && !suits_rounding(dtypes, master.has_value())) return std::nullopt;
       if (param->count == 0) continue;
 
       UpdateTensor<Rule> tensor{intake.update(*param), intake.read(*grad), {}, nullptr,
                                 param->count,          own_at(index)};
       for (size_t k = 0; k < kept; ++k) tensor.states[k] = intake.update(*states[k]);
       if (master) tensor.master = static_cast<float*>(intake.update(*master));
-      slots.push_back({tensor, {param->dtype, grad->dtype, (kept ? states[0] : param)->dtype}});
+      slots.push_back({tensor, dtypes});
     }
     STD_TORCH_CHECK(masters_seen == masters_.size(), "fusezoo: master_owners must be ascending");
-    if (!intake.is_safe()) return std::nullopt;
     return slots;
   }
 
+  // Nothing, unless each is a single float32.
+  template <class Rule>
+  std::optional<std::vector<Counter>> counters(Intake& intake) const {
+    STD_TORCH_CHECK(counters_.size() == (kCountsSteps<Rule> ? size() : 0),
+                    "fusezoo: the step counts of an update do not match its parameters in number");
+    std::vector<Counter> counters(counters_.size());
+    for (size_t index = 0; index < counters.size(); ++index) {
+      const auto steps = counters_.dense(index);
+      if (!steps || steps->count != 1 || steps->dtype != DType::kFloat32) return std::nullopt;
+      counters[index] = {static_cast<float*>(intake.update(*steps)),
+                         static_cast<uint32_t>(streams_.empty() ? 0 : streams_[index])};
+    }
+    return counters;
+  }
+
  private:
+  bool suits_rounding(UpdateDTypes dtypes, bool has_master) const {
+    if (size_of(dtypes.param) > 2) return true;
+    if (streams_.empty()) return dtypes.state == DType::kFloat32;
+    return dtypes.state == DType::kBFloat16 && !has_master;
+  }
+
   static bool goes_with(const std::optional<DenseTensor>& other, const DenseTensor& param) {
     return other && other->has_layout_of(param) &&
            (other->dtype == param.dtype ||
             (other->dtype == DType::kFloat32 && size_of(param.dtype) == 2));
   }
 
-  TensorList params_, grads_, states_, masters_;
-  std::vector<int64_t> owners_;
+  TensorList params_, grads_, states_, masters_, counters_;
+  std::vector<int64_t> owners_, streams_;
 };
 
 }  // namespace fusezoo

@@ -3,7 +3,9 @@
 // device.
 //
 // A Rule holds the settings that all tensors share. `Rule::kStates` is how many tensors of state a
-// parameter may have, and `Rule::Own` holds the settings that each parameter has for itself.
+// parameter may have, and `Rule::Own` holds the settings that each parameter has for itself: Rates,
+// or CountedRates if it counts its steps. Such a rule also states the `Correction` that follows
+// from a count.
 #pragma once
 
 #include "common/kernel.h"
@@ -15,6 +17,31 @@ struct Rates {
   const double* device_lr;  // replaces lr, if not null
   double weight_decay;
 };
+
+struct Counter {
+  float* steps;
+  uint32_t noise_stream;  // tells this parameter's random bits from those of the others
+};
+
+// What follows from a parameter's count, this step included.
+template <class Rule>
+struct Tally {
+  typename Rule::Correction correction;
+  uint32_t noise_key;
+};
+
+template <class Rule>
+struct CountedRates : Rates {
+  const Tally<Rule>* tally;
+};
+
+template <class Rule>
+constexpr bool kCountsSteps = !std::is_same_v<typename Rule::Own, Rates>;
+
+// A rule that counts steps has 16-bit state only in bfloat16, and only when it rounds that state
+// and the parameter stochastically.
+template <class Rule, class State>
+constexpr bool kRoundsStochastically = kCountsSteps<Rule> && std::is_same_v<State, BFloat16>;
 
 template <class Rule>
 struct UpdateTensor {
@@ -51,6 +78,9 @@ template <class Rule>
 struct UpdateArgs {
   const UpdateSlot<Rule>* slots;  // none is empty, and what is written does not overlap
   int64_t slot_count;
+  const Counter* counters;  // of every parameter, also an empty one, if the rule counts steps
+  Tally<Rule>* tallies;     // room on the device, one for each counter
+  int64_t counter_count;
   Preparation preparation;
   Rule rule;
 };

@@ -7,6 +7,31 @@
 
 namespace fusezoo::FUSEZOO_TARGET {
 
+template <class V, class = LaneOf<V>>
+FUSEZOO_INLINE V square_root(V value) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(value[0]) == 4) return _mm512_sqrt_ps(value);
+  if constexpr (sizeof(value[0]) == 8) return _mm512_sqrt_pd(value);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(value[0]) == 4) return _mm256_sqrt_ps(value);
+  if constexpr (sizeof(value[0]) == 8) return _mm256_sqrt_pd(value);
+#else
+  for (int lane = 0; lane < kLanes<LaneOf<V>>; ++lane) value[lane] = __builtin_sqrt(value[lane]);
+  return value;
+#endif
+}
+
+template <class Lanes>
+FUSEZOO_INLINE void store_stochastically(BFloat16* target, Vec<float> value, Words drawn,
+                                         Lanes lanes) {
+  const Words rounded = rounded_stochastically((Words)value, drawn);
+#if defined(__AVX512F__)
+  store_raw(target, (Shorts)_mm512_cvtepi32_epi16((__m512i)rounded), lanes);
+#else
+  store_raw(target, narrow(rounded), lanes);
+#endif
+}
+
 template <template <class> class Step, class P, class G, class S, class Rule>
 void update_range(const UpdateArgs<Rule>& args, const UpdateTensor<Rule>& tensor, int64_t offset,
                   int64_t count) {
@@ -21,6 +46,10 @@ void update_range(const UpdateArgs<Rule>& args, const UpdateTensor<Rule>& tensor
   S* states[kStates];
   for (int k = 0; k < kStates; ++k) {
     states[k] = tensor.states[k] ? static_cast<S*>(tensor.states[k]) + offset : nullptr;
+  }
+  Words keys{};
+  if constexpr (kRoundsStochastically<Rule, S>) {
+    keys = (Words)lane_numbers<float>() + (tensor.own.tally->noise_key + uint32_t(offset));
   }
 
   for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
@@ -45,26 +74,38 @@ void update_range(const UpdateArgs<Rule>& args, const UpdateTensor<Rule>& tensor
       values[k] = load<C>(states[k] + i, lanes);
     }
     step.apply(weight, values, load<C>(grad + i, lanes) * factor);
+    const auto write = [&](auto* target, Vec<C> value, int number) FUSEZOO_LAMBDA {
+      if constexpr (kRoundsStochastically<Rule, S>) {
+        store_stochastically(target, value, draw(scrambled(keys + uint32_t(i)), number), lanes);
+      } else {
+        store(target, value, lanes);
+      }
+    };
 #pragma GCC unroll 4
     for (int k = 0; k < kStates; ++k) {
-      if (states[k]) store(states[k] + i, values[k], lanes);
+      if (states[k]) write(states[k] + i, values[k], k + 1);
     }
     if constexpr (sizeof(P) == 2) {
       if (master) store(master + i, weight, lanes);
     }
-    store(param + i, weight, lanes);
+    write(param + i, weight, 0);
   });
 }
 
 template <template <class> class Step, class Rule>
 void update_tensors(Context& context, const UpdateArgs<Rule>& args) {
   if (is_skipped(args.preparation)) return;
+  if constexpr (kCountsSteps<Rule>) {
+    for (int64_t index = 0; index < args.counter_count; ++index) {
+      args.tallies[index] = count_step<Step<double>>(args.rule, args.counters[index]);
+    }
+  }
   const Concatenation all(context, args.slot_count,
                           [&](int64_t index) { return args.slots[index].tensor.count; });
   parallel_for(all.blocks(), kGrainBlocks, [&](int64_t begin, int64_t end) {
     all.visit(begin, end, [&](int64_t index, int64_t offset, int64_t count) {
       const UpdateSlot<Rule>& slot = args.slots[index];
-      dispatch_update(slot.dtypes, [&](auto param, auto grad, auto state) {
+      dispatch_update<Rule>(slot.dtypes, [&](auto param, auto grad, auto state) {
         update_range<Step, decltype(param), decltype(grad), decltype(state)>(args, slot.tensor,
                                                                              offset, count);
       });

@@ -68,7 +68,7 @@ def _check_matches(name: str, tensor: Tensor, param: Tensor, may_offload: bool) 
 def check_slots(slots: Iterable[Slot], state_names: Sequence[str]) -> None:
     """Raise for the first tensor that does not fit its parameter or is listed twice."""
     seen: dict[int, str] = {}
-    for index, (param, grad, states, master, _, _) in enumerate(slots):
+    for index, (param, grad, states, master, *_) in enumerate(slots):
         written = {f"params[{index}]": param}
         written |= {f"{name}[{index}]": t for name, t in zip(state_names, states, strict=False)}
         if master is not None:

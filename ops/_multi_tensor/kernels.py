@@ -33,7 +33,8 @@ def define_update(name: str, settings: str) -> Callable[..., bool]:
     return _define(
         name,
         "Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] states, Tensor(c!)[] masters, "
-        "int[] master_owners, float[] lrs, Tensor? device_lrs, float[] weight_decays, "
+        "int[] master_owners, Tensor(d!)[] counters, int[] noise_streams, "
+        "float[] lrs, Tensor? device_lrs, float[] weight_decays, "
         "bool follow_params, float rescale_grad, float max_grad_norm, Tensor? grad_norm, "
         f"Tensor? grad_scale, Tensor? found_inf, {settings}",
     )
@@ -47,8 +48,8 @@ def _use_kernel(tensors: Sequence[Tensor]) -> bool:
 
 def try_update_(batch: Batch, step: Step) -> bool:
     """Update the whole batch in one kernel call, or do nothing and return False."""
-    params, grads, states, masters, lrs, weight_decays = batch
-    written = [*params, *states, *masters.values()]
+    params, grads, states, masters, lrs, weight_decays, counters, noise_streams = batch
+    written = batch.written()
     if not _use_kernel([*written, *grads]):
         return False
     device = params[0].device
@@ -58,6 +59,8 @@ def try_update_(batch: Batch, step: Step) -> bool:
         states,
         list(masters.values()),
         list(masters),
+        counters,
+        noise_streams,
         () if isinstance(lrs, Tensor) else lrs,
         lrs.to(device, torch.float64) if isinstance(lrs, Tensor) else None,
         weight_decays,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusezoo.ops._multi_tensor.batch import Slot, Step
+from fusezoo.ops._multi_tensor.rounding import random_bits, rounded_stochastically
 
 _CLIP_EPS = 1e-6  # what torch.nn.utils.clip_grad_norm_ adds to the norm
 
@@ -30,7 +31,7 @@ def _unless_skipped(new: Tensor, old: Tensor | float, step: Step) -> Tensor:
 
 def update_(slot: Slot, step: Step) -> None:
     """Take one step, in float32 or wider, and copy each result into the tensor it belongs to."""
-    param, grad, states, master, lr, weight_decay = slot
+    param, grad, states, master, lr, weight_decay, counter, noise_stream = slot
     dtypes = (tensor.dtype for tensor in (grad, *slot.written()))
     dtype = reduce(torch.promote_types, dtypes, torch.float32)
 
@@ -41,7 +42,17 @@ def update_(slot: Slot, step: Step) -> None:
         weight = master.to(dtype)
 
     grad, before = grad.to(dtype) * _grad_factor(step), [state.to(dtype) for state in states]
-    weight, after = step.rule.formula(weight, grad, before, lr, weight_decay, *step.settings)
+    settings = step.settings
+    if counter is not None:
+        steps = counter.reshape(()) + 1
+        counter.copy_(_unless_skipped(steps, counter, step))
+        settings = (*settings, steps.to(_widest_float(steps.device)))
+    weight, after = step.rule.formula(weight, grad, before, lr, weight_decay, *settings)
+    if noise_stream is not None and param.dtype == torch.bfloat16:
+        random = random_bits(noise_stream, steps, param)
+        weight, *after = (
+            rounded_stochastically(new, random, n) for n, new in enumerate((weight, *after))
+        )
     for state, new in zip(states, after, strict=True):
         state.copy_(_unless_skipped(new, state, step))
     if master is not None:

@@ -19,7 +19,7 @@ def update_(batch: Batch, step: Step) -> None:
     if any(map(is_distributed, batch.params)):
         update_(_shards_of(batch), step)
         # A DTensor counts its versions apart from its shard.
-        increment_version([*batch.params, *batch.states, *batch.masters.values()])
+        increment_version(batch.written())
         return
     slots = batch.slots()
     check_slots(slots, step.rule.state_names)

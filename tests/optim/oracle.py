@@ -1,6 +1,7 @@
-"""The momentum update written out in float64, and small things that its tests share."""
+"""The momentum update written out in float64, and small things that optimizers' tests share."""
 
 import functools
+import io
 
 import pytest
 import torch
@@ -39,9 +40,22 @@ def parameter(values, device="cpu", dtype=None, grad=None):
     return param
 
 
-def give_grads(*twins, scale=1.0):
+def twins(device, dtype=torch.float64):
+    """Parameters, and float64 copies for torch's optimizer, which is then the definition."""
+    params = [parameter(torch.randn(shape), device, dtype) for shape in [(3, 11), (0,), (), (70,)]]
+    return params, [parameter(param.double()) for param in params]
+
+
+def through_a_file(state_dict):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def give_grads(*lists, scale=1.0):
     """The same random gradients for each list of parameters, exact in all their dtypes."""
-    for params in zip(*twins, strict=True):
+    for params in zip(*lists, strict=True):
         grad = torch.randint(-64, 64, params[0].shape) / 64 * scale
         for param in params:
             param.grad = grad.to(param.device, param.dtype, copy=True)

@@ -1,11 +1,10 @@
 import copy
-import io
 
 import pytest
 import torch
 
 from fusezoo.optim import MergedMomentum
-from tests.optim.oracle import give_grads, parameter
+from tests.optim.oracle import give_grads, parameter, through_a_file
 
 
 def stepped(kind, params, **options):
@@ -13,13 +12,6 @@ def stepped(kind, params, **options):
     give_grads(params)
     optimizer.step()
     return optimizer
-
-
-def through_a_file(state_dict):
-    file = io.BytesIO()
-    torch.save(state_dict, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 @pytest.mark.parametrize(

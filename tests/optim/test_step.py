@@ -13,15 +13,7 @@ from torch.optim.optimizer import (
 
 from fusezoo.ops._core import native, private
 from fusezoo.optim import MergedMomentum
-from tests.optim.oracle import give_grads, lazy_device, parameter
-
-SHAPES = [(3, 11), (0,), (), (70,)]
-
-
-def twins(device, dtype=torch.float64):
-    """Parameters, and float64 copies for SGD, which in that precision is the definition."""
-    params = [parameter(torch.randn(shape), device, dtype) for shape in SHAPES]
-    return params, [parameter(param.double()) for param in params]
+from tests.optim.oracle import give_grads, lazy_device, parameter, twins
 
 
 @given(

@@ -5,10 +5,11 @@ from hypothesis import strategies as st
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
 
+from fusezoo.ops._core import native
 from fusezoo.recipes.optimization import Optimization, Schedule
 from fusezoo.recipes.run.launch import build_recipe
 from fusezoo.recipes.train import compose
-from tests.recipes.running import TINY, train
+from tests.recipes.running import TINY, resume, train
 
 
 @given(st.integers(0, 50), st.integers(1, 200), st.floats(0, 1))
@@ -38,10 +39,10 @@ def test_clips_once_and_decays_only_matrices(optim):
     assert [matrix.item(), vector.item()] == pytest.approx([1 - 0.6 - 0.5, 1 - 0.8], abs=1e-6)
 
 
-@pytest.mark.parametrize("optim", ["momentum", "sgd", "adamw"])
+@pytest.mark.parametrize("optim", ["momentum", "sgd", "adamw", "merged_adamw"])
 def test_small_steps_add_up_in_bfloat16(optim):
     options = compose(f"optim={optim}")["optim"] | {"lr": 1e-3}
-    if optim != "adamw":
+    if "adamw" not in optim:
         options |= {"momentum": 0, "nesterov": False}
     weight = torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
     optimization = Optimization(options, [weight])
@@ -51,6 +52,36 @@ def test_small_steps_add_up_in_bfloat16(optim):
         optimization.before_update()
         optimization.optimizer.step()
     assert weight.item() == torch.tensor(0.9).bfloat16().item()
+
+
+def test_torchs_optimizer_can_go_without_master_weights():
+    options = compose("optim=adamw", "+optim.master_weights=false")["optim"]
+    weight = torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
+    optimization = Optimization(options, [weight])
+    assert optimization.optimizer.param_groups[0]["params"][0] is weight
+    assert optimization.master_weights == []
+
+
+def test_merged_adamw_follows_torchs(tmp_path):
+    before = native.kernel_calls()
+    ours, stock = (
+        train(tmp_path / optim, f"optim={optim}", "trainer.precision=64-true")
+        for optim in ("merged_adamw", "adamw")
+    )
+    assert (native.kernel_calls() - before)["merged_adamw", native.backend()] == 8 * 2
+    assert ours.losses == pytest.approx(stock.losses, abs=1e-12)
+
+
+def test_stochastic_rounding_resumes_with_the_same_bits(tmp_path):
+    options = ("optim=merged_adamw", "trainer.precision=bf16-true", "schedule.final_fraction=1")
+    options += ("optim.master_weights=false", "optim.stochastic_rounding=true")
+    whole = train(tmp_path / "whole", *options)
+    train(tmp_path / "parts", *options, "trainer.max_steps=4")
+    parts = resume(tmp_path / "parts", "trainer.max_steps=8")
+    assert parts.losses == whole.losses
+    states = [run.checkpoint["optimizer_states"][0]["state"] for run in (whole, parts)]
+    assert states[0][0]["exp_avg_sq"].dtype == torch.bfloat16
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 @pytest.fixture(scope="module")
@@ -78,12 +109,17 @@ def test_precision_follows_float64(exact, tmp_path, precision, dtype, tolerance)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("optim", ["momentum", "sgd"])
+@pytest.mark.parametrize(
+    "optim", ["momentum", "sgd", "merged_adamw optim.eps=1", "adamw optim.eps=1 +optim.fused=true"]
+)
 def test_clipping_sees_unscaled_gradients_under_a_loss_scaler(optim):
-    """What `16-mixed` does on a GPU, with the same plugin pointed at the CPU."""
+    """What `16-mixed` does on a GPU, with the same plugin pointed at the CPU.
+
+    A large eps makes AdamW's step depend on the size of the gradients.
+    """
 
     def weight_change(**options):
-        recipe = build_recipe(compose(*TINY, f"optim={optim}", "optim.max_grad_norm=0.2"))
+        recipe = build_recipe(compose(*TINY, *f"optim={optim}".split(), "optim.max_grad_norm=0.2"))
         before = torch.nn.utils.parameters_to_vector(recipe.parameters()).detach()
         Trainer(accelerator="cpu", max_steps=3, barebones=True, **options).fit(recipe)
         return torch.nn.utils.parameters_to_vector(recipe.parameters()).detach() - before
