@@ -8,9 +8,11 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 import fusezoo
 from csrc import build
+from fusezoo.ops import _matmul
 from fusezoo.ops._core import native
 
 DOCTOR = ["-m", "fusezoo.doctor"]
@@ -49,6 +51,10 @@ def test_doctor_names_the_path_of_each_op(forced):
     rows = [line.split() for line in done.stdout.splitlines() if " cpu " in line]
     assert {row[0] for row in rows} == set(fusezoo.ops.__all__)
     assert {(row[2], row[3]) for row in rows} == {(forced or native.cpu_backends()[-1], "ok,")}
+    if forced != "reference":
+        for dtype in ("float32", "bfloat16"):
+            library = _matmul.describe(getattr(torch, dtype))
+            assert f"{dtype} matrix products on the CPU: {library}\n" in done.stdout
 
 
 def test_doctor_reports_an_op_that_raises_and_goes_on():

@@ -104,8 +104,8 @@ def should_use_onednn(rows: int, depth: int, columns: int, is_transposed: bool =
     )
 
 
-def may_pay(dtype: torch.dtype, rows: int, weights: int) -> bool:
-    """Whether a layer of at most so many weights might be faster than torch's, on the CPU."""
+def may_pay(dtype: torch.dtype, rows: int, weights: int, is_transposed: bool) -> bool:
+    """Whether a layer of at most so many weights, perhaps `(in, out)`, might beat torch's."""
     if dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
         dtype = torch.get_autocast_dtype("cpu")
     if dtype == torch.float32:
@@ -117,7 +117,12 @@ def may_pay(dtype: torch.dtype, rows: int, weights: int) -> bool:
         )
     if rows >= MIN_ROWS and rows * weights >= MIN_WIDENED:
         return widens(dtype)
-    return rows * weights >= MIN_RESCUED and widens(dtype) and not _is_emulated(dtype)
+    return (
+        (is_transposed or torch.is_grad_enabled())
+        and rows * weights >= MIN_RESCUED
+        and widens(dtype)
+        and not _is_emulated(dtype)
+    )
 
 
 def operand_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:

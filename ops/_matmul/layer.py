@@ -28,11 +28,11 @@ def suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether `linear` should take these. torch keeps whatever it would refuse."""
     if torch.compiler.is_compiling() or not isinstance(input, Tensor) or not input.is_cpu:
         return False
-    if input.is_nested or weight.dim() != 2 or input.dim() == 0:
+    if input.is_nested or input.dim() == 0 or weight.dim() != 2 or weight.layout != torch.strided:
         return False
     columns, depth = weight.shape
     rows = input.numel() // max(depth, 1)
-    if not choice.may_pay(input.dtype, rows, depth * columns):
+    if not choice.may_pay(input.dtype, rows, depth * columns, weight.stride(1) > 1):
         return False
     tensors = (input, weight) if bias is None else (input, weight, bias)
     is_cast = torch.is_autocast_enabled("cpu")

@@ -78,6 +78,7 @@ def _examine(function: Callable[["Tensor", "Tensor"], "Tensor"], device: str) ->
 def _report() -> bool:
     import torch
 
+    from fusezoo.ops import _matmul
     from fusezoo.ops._core import native
 
     print(f"fusezoo {fusezoo.__version__}, torch {torch.__version__}, ", end="")
@@ -96,6 +97,8 @@ def _report() -> bool:
             state = "not needed, as this torch has no CUDA"
         print(f"{name.upper()} library: {state}")
     print(f"CPU paths here: {', '.join(native.cpu_backends())}")
+    for name in ("float32", "bfloat16", "float16") if "cpu" in native.active else ():
+        print(f"Large {name} matrix products on the CPU: {_matmul.describe(getattr(torch, name))}")
     print(f"GPU: {torch.cuda.get_device_name() if 'cuda' in devices else 'none'}")
     for device in devices:
         if device not in native.active and not native.forced_reference:
@@ -103,7 +106,7 @@ def _report() -> bool:
     print()
 
     healthy = not any(device in native.failures for device in devices)
-    print(f"{'op':<18}{'device':<8}{'path':<11}self-test (float32 against float64)")
+    print(f"{'op':<22}{'device':<8}{'path':<11}self-test (float32 against float64)")
     for device in devices:
         for name, function in _self_tests(
             device in native.active or native.forced_reference
@@ -114,7 +117,7 @@ def _report() -> bool:
                 verdict = f"{'ok' if passed else 'FAILED'}, error {error:.0e}"
             except Exception as failure:  # of any kind, under a torch that we have not met
                 path, passed, verdict = "?", False, f"FAILED: {type(failure).__name__}: {failure}"
-            print(f"{name:<18}{device:<8}{path:<11}{verdict}")
+            print(f"{name:<22}{device:<8}{path:<11}{verdict}")
             healthy &= passed
     return healthy
 
