@@ -107,6 +107,12 @@ def accumulation_hooks(parameter: Tensor) -> dict[int, Any] | None:
     return getattr(parameter, "_post_accumulate_grad_hooks", None)
 
 
+def after_backward(call: Callable[[], None]) -> None:
+    """From a hook: runs `call` when this backward pass ends, or in a torch that cannot, never."""
+    queue = _find("autograd.Variable._execution_engine.queue_callback", lambda _: None)
+    queue(lambda: queue(call))  # Behind DDP's own callback, which waits for the other ranks.
+
+
 def is_flattened_by_fsdp(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 
