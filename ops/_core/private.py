@@ -33,6 +33,10 @@ _READS_EXPORT_FLAG = torch.__version__ < "2.14" and hasattr(compiler, "_is_expor
 
 dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 1)
 is_view: Callable[[Tensor], bool] = _find("Tensor._is_view", lambda _: False)
+# As `is_grads_batched=True` and vectorised Jacobians make their gradients.
+is_batched: Callable[[Tensor], bool] = _find(
+    "_C._functorch.is_legacy_batchedtensor", lambda _: False
+)
 onednn_linear: Callable[..., Tensor] | None = _find("ops.mkldnn._linear_pointwise")
 safe_softmax: Callable[[Tensor, int], Tensor] = _find("ops.aten._safe_softmax") or (
     lambda x, dim: x.masked_fill(idle := x.isneginf().all(dim, True), 0).softmax(dim) * ~idle

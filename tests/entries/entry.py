@@ -67,6 +67,8 @@ class Op:
     constants: tuple = ()  # as they are drawn, with no gradient: targets, masks
     dims: int = 0  # how many the input must have, if it matters
     shapes: tuple = ROW_SHAPES  # where its kernels change their ways
+    forward_kernels: tuple = ()  # without autograd, if not those of `kernels` less backward
+    multiplies_by_library: bool = False  # which may cut its sums by the number of threads
     p: float = 0.0  # of its dropout
     output_dtype: Callable = promoted  # from those of the data
     float32_under_autocast: bool = False  # on a CPU

@@ -119,7 +119,7 @@ def test_nan_stays_in_its_row(op, dtype, backend):
             assert torch.equal(value[[0, 1, 3, 4]], truth[[0, 1, 3, 4]])
 
 
-@every_op
+@ops_where(lambda op: not op.multiplies_by_library)
 def test_same_bits_for_any_thread_count(op, kernel_backend):
     inputs = op.inputs((1100, 130), torch.float32, kernel_backend.device)
     before = torch.get_num_threads()
@@ -155,7 +155,7 @@ def test_gradients_of_some_inputs_only(op, backend):
 def test_without_autograd(op, backend):
     inputs = op.inputs((4, 9), torch.float32, backend.device)
     expected = op(*inputs)
-    forward_kernels = [name for name in op.kernels if "backward" not in name]
+    forward_kernels = op.forward_kernels or [name for name in op.kernels if "backward" not in name]
     for mode in (torch.no_grad, torch.inference_mode):
         with mode(), backend.runs(*forward_kernels):
             assert all(map(torch.equal, op(*inputs), expected))

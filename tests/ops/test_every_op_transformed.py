@@ -146,6 +146,8 @@ class _Recorder(TorchDispatchMode):
 def test_opcheck_of_every_call(op):
     with _Recorder() as recorder, Backend(native.backend()).runs(*op.kernels):
         run(op, op.inputs((3, 9), torch.bfloat16, parameter_dtype=torch.float32))
+    # A scratch tensor is uninitialised, so two calls would differ.
+    recorder.calls = [call for call in recorder.calls if "scratch" not in call[0].name()]
     assert len({function for function, _ in recorder.calls}) == len(op.kernels)
     for function, args in recorder.calls:
         torch.library.opcheck(function, [a.detach() if torch.is_tensor(a) else a for a in args])

@@ -81,10 +81,11 @@ def test_a_step_runs_exactly_what_stock_runs(ours, stock):
 def test_parameters_of_any_dtype(op, dtype, parameter_dtype):
     inputs = op.inputs((5, 24), dtype, parameter_dtype=parameter_dtype)
     found, grads = run(op, inputs)
-    assert [t.dtype for t in found] == [dtype] * len(grads) + [t.dtype for t in leaves(inputs)]
+    outputs = [op.output_dtype(dtype)] * len(grads)
+    assert [t.dtype for t in found] == outputs + [t.dtype for t in leaves(inputs)]
     for value, truth in zip(found, oracle(op, inputs, grads), strict=True):
         # torch's ops round after each step.
-        atol = 8 * max(torch.finfo(t.dtype).eps for t in (found[0], value)) * truth.abs().max()
+        atol = 8 * max(torch.finfo(t.dtype).eps for t in (inputs[0], value)) * truth.abs().max()
         torch.testing.assert_close(value.double(), truth, rtol=0, atol=atol)
 
 
