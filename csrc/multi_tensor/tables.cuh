@@ -60,13 +60,6 @@ struct Chunk {
     return kWide ? load_pack<kPack>(source) : load_elements<kPack>(source, size - position(pack));
   }
 
-  template <class T, class C>
-  __device__ void store(T* tensor, int pack, Pack<C, kPack> values) const {
-    T* target = tensor + start + position(pack);
-    kWide ? store_pack(target, convert<T>(values))
-          : store_elements(target, convert<T>(values), size - position(pack));
-  }
-
   int64_t start;
   int size;
 };
@@ -74,8 +67,7 @@ struct Chunk {
 template <class T, int kPacks>
 constexpr int kChunkSize = kChunkThreads * kPackSize<T> * kPacks;
 
-// Calls `body` with chunk `number` of `count` elements. The branch is the same for a whole block,
-// and lies outside the accesses because nvcc splits a wide store that shares one with narrow ones.
+// Calls `body` with chunk `number` of `count` elements. The branch is the same for a whole block.
 template <class T, int kPacks, class Body>
 __device__ __forceinline__ void with_chunk(uint32_t number, int64_t count, bool aligned,
                                            Body body) {

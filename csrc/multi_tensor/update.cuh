@@ -11,89 +11,89 @@ namespace fusezoo::cuda {
 __device__ __forceinline__ float square_root(float value) { return sqrtf(value); }
 __device__ __forceinline__ double square_root(double value) { return sqrt(value); }
 
-// What a thread takes: kPacks packs, each 16 bytes of `Unit`. With one state that is 2,048 elements
+// What a thread takes: kPacks packs of kPack elements. With one state that is 2,048 elements
 // a block (1,024 of float64), and 490 blocks on a model of a million. Several states leave
-// registers for one pack of each.
+// registers for 16 bytes of each.
 template <class Rule, class P, class S>
 struct Share {
-  using Unit = std::conditional_t<Rule::kStates == 1, P, S>;
+  static constexpr int kPack = kPackSize<std::conditional_t<Rule::kStates == 1, P, S>>;
   static constexpr int kPacks = Rule::kStates == 1 && sizeof(P) > 2 ? 2 : 1;
+  static constexpr int kChunk = kChunkThreads * kPack * kPacks;
 };
 
-template <class Step, class P, class G, class S, class Rule, class Part>
-__device__ __forceinline__ void update_chunk(const Preparation& preparation, const Rule& rule,
-                                             const UpdateTensor<Rule>& tensor, Part chunk) {
-  using C = ComputeType<P>;
-  constexpr int kPacks = Share<Rule, P, S>::kPacks, kStates = Rule::kStates;
-  constexpr int kPack = kPackSize<typename Share<Rule, P, S>::Unit>;
-  constexpr bool kIsStochastic = kRoundsStochastically<Rule, S>;
-  using Values = Pack<C, kPack>;
-  P* const param = static_cast<P*>(tensor.param);
-  const G* const grad = static_cast<const G*>(tensor.grad);
-  float* const master = sizeof(P) == 2 && !kIsStochastic ? tensor.master : nullptr;
-  const bool follow_params = preparation.follow_params;
-
-  // Every load is issued before the first store, which the compiler could not move them past.
-  Values weights[kPacks], grads[kPacks], states[kPacks][kStates] = {};
-#pragma unroll
-  for (int pack = 0; pack < kPacks; ++pack) {
-    grads[pack] = convert<C>(chunk.load(grad, pack));
-#pragma unroll
-    for (int k = 0; k < kStates; ++k) {
-      const S* const state = static_cast<const S*>(tensor.states[k]);
-      if (state) states[pack][k] = convert<C>(chunk.load(state, pack));
-    }
-    if (!master || follow_params) weights[pack] = convert<C>(chunk.load(param, pack));
-    if (master) {
-      const Values precise = convert<C>(chunk.load(master, pack));
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        if (!follow_params || convert<C>(convert<P>(precise[i])) == weights[pack][i]) {
-          weights[pack][i] = precise[i];
-        }
-      }
-    }
-  }
-
-  // Double division is slow on most GPUs, so one thread does it, while the loads are in flight.
-  __shared__ C shared_factor;
-  if (threadIdx.x == 0) shared_factor = grad_factor<C>(preparation);
+// Double division is slow on most GPUs, so one thread does it for its block.
+template <class C>
+__device__ __forceinline__ C shared_grad_factor(const Preparation& preparation) {
+  __shared__ C factor;
+  if (threadIdx.x == 0) factor = grad_factor<C>(preparation);
   __syncthreads();
-  const C factor = shared_factor;
+  return factor;
+}
 
-  // Not shared too: that takes float32 past 64 registers, and a block off each multiprocessor.
-  const Step step = Step::of(rule, tensor);
+// N elements of each of a parameter's tensors. They stay as they are stored until their turn comes,
+// which in 16 bits takes half the registers.
+template <class P, class G, class S, class Rule, int N>
+struct Elements {
+  using C = ComputeType<P>;
+  static constexpr int kStates = Rule::kStates;
+  static constexpr bool kIsStochastic = kRoundsStochastically<Rule, S>;
+  static constexpr bool kMayHaveMaster = sizeof(P) == 2 && !kIsStochastic;
+
+  __device__ __forceinline__ void load(const UpdateTensor<Rule>& tensor, int64_t at,
+                                       bool follow_params) {
+    const bool has_master = kMayHaveMaster && tensor.master;
+    grads = load_pack<N>(static_cast<const G*>(tensor.grad) + at);
 #pragma unroll
-  for (int pack = 0; pack < kPacks; ++pack) {
-    Pack<P, kPack> new_weights;
-    Pack<S, kPack> new_states[kStates];
+    for (int k = 0; k < kStates; ++k) {
+      if (tensor.states[k]) states[k] = load_pack<N>(static_cast<const S*>(tensor.states[k]) + at);
+    }
+    if (!has_master || follow_params)
+      params = load_pack<N>(static_cast<const P*>(tensor.param) + at);
+    if (has_master) masters = load_pack<N>(tensor.master + at);
+  }
+
+  template <class Step>
+  __device__ __forceinline__ void update(const UpdateTensor<Rule>& tensor, int64_t at,
+                                         bool follow_params, const Step& step, C factor) {
+    const bool has_master = kMayHaveMaster && tensor.master;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      const auto rounded = [&](auto type, C value, int number) {
-        if constexpr (kIsStochastic) {
-          const uint32_t index = chunk.start + chunk.position(pack) + i;
-          const uint32_t drawn = draw(scrambled(tensor.own.tally->noise_key + index), number);
-          return BFloat16{uint16_t(rounded_stochastically(__float_as_uint(value), drawn))};
-        } else {
-          return convert<decltype(type)>(value);
-        }
-      };
-      C values[kStates];
+    for (int i = 0; i < N; ++i) {
+      C weight = convert<C>(params[i]), values[kStates];
+      if (has_master && (!follow_params || convert<C>(convert<P>(masters[i])) == weight)) {
+        weight = masters[i];
+      }
 #pragma unroll
-      for (int k = 0; k < kStates; ++k) values[k] = states[pack][k][i];
-      step.apply(weights[pack][i], values, grads[pack][i] * factor);
+      for (int k = 0; k < kStates; ++k) values[k] = convert<C>(states[k][i]);
+      step.apply(weight, values, convert<C>(grads[i]) * factor);
 #pragma unroll
-      for (int k = 0; k < kStates; ++k) new_states[k][i] = rounded(S{}, values[k], k + 1);
-      new_weights[i] = rounded(P{}, weights[pack][i], 0);
+      for (int k = 0; k < kStates; ++k) states[k][i] = rounded<S>(values[k], tensor, at + i, k + 1);
+      params[i] = rounded<P>(weight, tensor, at + i, 0);
+      masters[i] = weight;
     }
 #pragma unroll
     for (int k = 0; k < kStates; ++k) {
-      if (tensor.states[k]) chunk.store(static_cast<S*>(tensor.states[k]), pack, new_states[k]);
+      if (tensor.states[k]) store_pack(static_cast<S*>(tensor.states[k]) + at, states[k]);
     }
-    if (master) chunk.store(master, pack, weights[pack]);
-    chunk.store(param, pack, new_weights);
+    if (has_master) store_pack(tensor.master + at, masters);
+    store_pack(static_cast<P*>(tensor.param) + at, params);
   }
-}
+
+  template <class T>
+  static __device__ __forceinline__ T rounded(C value, const UpdateTensor<Rule>& tensor,
+                                              uint32_t index, int number) {
+    if constexpr (kIsStochastic) {
+      const uint32_t drawn = draw(scrambled(tensor.own.tally->noise_key + index), number);
+      return {static_cast<uint16_t>(rounded_stochastically(__float_as_uint(value), drawn))};
+    } else {
+      return convert<T>(value);
+    }
+  }
+
+  Pack<P, N> params{};
+  Pack<G, N> grads;
+  Pack<S, N> states[kStates]{};
+  Pack<float, N> masters{};
+};
 
 // Four blocks fit on a multiprocessor, at 64 registers a thread.
 template <class Step, class P, class G, class S, class Rule>
@@ -101,15 +101,43 @@ __global__ void __launch_bounds__(kChunkThreads, sizeof(P) < 8 ? 4 : 1)
     update_kernel(const Table<UpdateTensor<Rule>> table, const Preparation preparation,
                   const Rule rule) {
   static_assert(sizeof(table) + sizeof(preparation) + sizeof(rule) <= 4096);
+  using Each = Share<Rule, P, S>;
   if (is_skipped(preparation)) return;
   const int owner = table.owner_of_this_block();
-  const UpdateTensor<Rule> tensor = table.entries[owner];
+  const UpdateTensor<Rule>& tensor = table.entries[owner];  // a copy would not fit in the registers
+  const int64_t start = int64_t{blockIdx.x - table.first_block[owner]} * Each::kChunk;
   bool aligned = all_aligned(tensor.param, tensor.grad, tensor.master);
 #pragma unroll
   for (int k = 0; k < Rule::kStates; ++k) aligned &= all_aligned(tensor.states[k]);
-  with_chunk<typename Share<Rule, P, S>::Unit, Share<Rule, P, S>::kPacks>(
-      blockIdx.x - table.first_block[owner], tensor.count, aligned,
-      [&](auto chunk) { update_chunk<Step, P, G, S>(preparation, rule, tensor, chunk); });
+
+  // The same branch for a whole block. Every load is issued before the first store, which the
+  // compiler could not move it past, and is in flight while the factor is worked out.
+  if (aligned && tensor.count - start >= Each::kChunk) {
+    const auto at = [&](int pack) {
+      return start + (pack * kChunkThreads + threadIdx.x) * Each::kPack;
+    };
+    Elements<P, G, S, Rule, Each::kPack> packs[Each::kPacks];
+#pragma unroll
+    for (int pack = 0; pack < Each::kPacks; ++pack) {
+      packs[pack].load(tensor, at(pack), preparation.follow_params);
+    }
+    const auto factor = shared_grad_factor<ComputeType<P>>(preparation);
+    const Step step = Step::of(rule, tensor);
+#pragma unroll
+    for (int pack = 0; pack < Each::kPacks; ++pack) {
+      packs[pack].update(tensor, at(pack), preparation.follow_params, step, factor);
+    }
+    return;
+  }
+  const auto factor = shared_grad_factor<ComputeType<P>>(preparation);
+  const Step step = Step::of(rule, tensor);
+  const int size = static_cast<int>(lesser(tensor.count - start, Each::kChunk));
+#pragma unroll 1
+  for (int index = threadIdx.x; index < size; index += kChunkThreads) {
+    Elements<P, G, S, Rule, 1> one;
+    one.load(tensor, start + index, preparation.follow_params);
+    one.update(tensor, start + index, preparation.follow_params, step, factor);
+  }
 }
 
 inline int key_of(UpdateDTypes dtypes) {
@@ -130,14 +158,13 @@ void update_tensors(Context& context, const UpdateArgs<Rule>& args) {
     };
     dispatch_update<Rule>(args.slots[first].dtypes, [&](auto param, auto grad, auto state) {
       using P = decltype(param);
-      using Each = Share<Rule, P, decltype(state)>;
       const auto kernel =
           update_kernel<Step<ComputeType<P>>, P, decltype(grad), decltype(state), Rule>;
       const auto start = [&](const Table<Entry>& table, int64_t blocks) {
         launch(context, kernel, blocks, kChunkThreads, 0, table, args.preparation, args.rule);
       };
-      for_each_table<Entry>(args.slot_count, kChunkSize<typename Each::Unit, Each::kPacks>,
-                            entry_at, start);
+      for_each_table<Entry>(args.slot_count, Share<Rule, P, decltype(state)>::kChunk, entry_at,
+                            start);
     });
   }
 }
