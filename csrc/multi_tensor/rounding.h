@@ -28,9 +28,9 @@ FUSEZOO_INLINE U draw(U random, int tensor) {
 
 // From the bits of a float to those of a bfloat16, away from zero as often as the dropped bits say.
 // From the largest bfloat16 on they are only dropped: a carry would make infinity, or unmake NaN.
-template <class U>
-FUSEZOO_INLINE U rounded_stochastically(U bits, U drawn) {
-  return ((bits & 0x7fffffffu) < 0x7f7f0000u ? bits + drawn : bits) >> 16;
+template <class U, class V>
+FUSEZOO_INLINE U rounded_stochastically(U bits, V magnitude, U drawn) {
+  return (bits + (magnitude < 0x1.fep127f ? drawn : U{})) >> 16;
 }
 
 }  // namespace fusezoo::FUSEZOO_TARGET

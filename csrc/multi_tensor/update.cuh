@@ -83,7 +83,7 @@ struct Elements {
                                               uint32_t index, int number) {
     if constexpr (kIsStochastic) {
       const uint32_t drawn = draw(scrambled(tensor.own.tally->noise_key + index), number);
-      return {static_cast<uint16_t>(rounded_stochastically(__float_as_uint(value), drawn))};
+      return {uint16_t(rounded_stochastically(__float_as_uint(value), magnitude(value), drawn))};
     } else {
       return convert<T>(value);
     }

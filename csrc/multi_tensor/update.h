@@ -24,7 +24,7 @@ FUSEZOO_INLINE V square_root(V value) {
 template <class Lanes>
 FUSEZOO_INLINE void store_stochastically(BFloat16* target, Vec<float> value, Words drawn,
                                          Lanes lanes) {
-  const Words rounded = rounded_stochastically((Words)value, drawn);
+  const Words rounded = rounded_stochastically((Words)value, magnitude(value), drawn);
 #if defined(__AVX512F__)
   store_raw(target, (Shorts)_mm512_cvtepi32_epi16((__m512i)rounded), lanes);
 #else
@@ -37,22 +37,25 @@ void update_range(const UpdateArgs<Rule>& args, const UpdateTensor<Rule>& tensor
                   int64_t count) {
   using C = ComputeType<P>;
   constexpr int kStates = Rule::kStates;
+  constexpr bool kIsStochastic = kRoundsStochastically<Rule, S>;
   const Step<C> step = Step<C>::of(args.rule, tensor);
   const C factor = grad_factor<C>(args.preparation);
   const bool follow_params = args.preparation.follow_params;
   P* const param = static_cast<P*>(tensor.param) + offset;
   const G* const grad = static_cast<const G*>(tensor.grad) + offset;
-  float* const master = tensor.master ? tensor.master + offset : nullptr;
+  float* const master = !kIsStochastic && tensor.master ? tensor.master + offset : nullptr;
   S* states[kStates];
   for (int k = 0; k < kStates; ++k) {
     states[k] = tensor.states[k] ? static_cast<S*>(tensor.states[k]) + offset : nullptr;
   }
   Words keys{};
-  if constexpr (kRoundsStochastically<Rule, S>) {
+  if constexpr (kIsStochastic) {
     keys = (Words)lane_numbers<float>() + (tensor.own.tally->noise_key + uint32_t(offset));
   }
 
   for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
+    const Words random = scrambled(keys);
+    keys += kLanes<C>;
     prefetch_ahead(param + i);
     prefetch_ahead(grad + i);
     Vec<C> weight = load<C>(param + i, lanes), values[kStates] = {};
@@ -75,8 +78,8 @@ void update_range(const UpdateArgs<Rule>& args, const UpdateTensor<Rule>& tensor
     }
     step.apply(weight, values, load<C>(grad + i, lanes) * factor);
     const auto write = [&](auto* target, Vec<C> value, int number) FUSEZOO_LAMBDA {
-      if constexpr (kRoundsStochastically<Rule, S>) {
-        store_stochastically(target, value, draw(scrambled(keys + uint32_t(i)), number), lanes);
+      if constexpr (kIsStochastic) {
+        store_stochastically(target, value, draw(random, number), lanes);
       } else {
         store(target, value, lanes);
       }
