@@ -55,8 +55,13 @@ def host_command() -> list[str]:
     return [*compiler(), "-std=c++17", "-fPIC", *visibility, "-Wall", f"-I{CSRC}"]
 
 
-def glue_units(target_dir: Path, objects: Path, flags: Sequence[str] = ()) -> list[Unit]:
-    """The files that include torch, compiled against the `target.h` in `target_dir`."""
+def glue_units(
+    target_dir: Path, objects: Path, flags: Sequence[str] = (), kernels: str = "cpu*.cpp"
+) -> list[Unit]:
+    """The files that include torch, compiled against the `target.h` in `target_dir`.
+
+    An op is left out unless its folder has files that match `kernels`.
+    """
     command = [
         *host_command(),
         "-O2",
@@ -65,7 +70,8 @@ def glue_units(target_dir: Path, objects: Path, flags: Sequence[str] = ()) -> li
         "-DTORCH_TARGET_VERSION=0x020b000000000000",  # the stable ABI of torch 2.11
         *flags,
     ]
-    sources = [*CSRC.glob("*/op.cpp"), *CSRC.glob("common/*.cpp"), *target_dir.glob("*.cpp")]
+    ops = [source for source in CSRC.glob("*/op.cpp") if any(source.parent.glob(kernels))]
+    sources = [*ops, *CSRC.glob("common/*.cpp"), *target_dir.glob("*.cpp")]
     return [Unit(source, object_path(objects, source), command) for source in sorted(sources)]
 
 

@@ -151,7 +151,7 @@ def link(kernels: Sequence[Path], gencode: Sequence[str], output_dir: Path) -> P
         [f'-DFUSEZOO_CUDA_CODE="{" ".join(codes)}"', "-Wno-deprecated-gpu-targets"],
     )
     glue = native.compile_all(
-        [*native.glue_units(native.CSRC / "cuda", objects, ["-DUSE_CUDA"]), versions]
+        [*native.glue_units(native.CSRC / "cuda", objects, ["-DUSE_CUDA"], "*.cu"), versions]
     )
     return native.link([*glue, *kernels], output_dir / "libfusezoo_cuda.so", _library_flags())
 

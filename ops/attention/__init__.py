@@ -1,5 +1,81 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, in tiles on a CPU and by torch's own kernels elsewhere."""
 
-from torch.nn.functional import scaled_dot_product_attention as attention
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import has_torch_function
+
+from fusezoo.ops._core.checks import check_number
+from fusezoo.ops._core.layouts import detour
+from fusezoo.ops._core.paths import device_type
+from fusezoo.ops.attention import paths, shapes
+from fusezoo.ops.attention.shapes import OP
 
 __all__ = ["attention"]
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`dropout(softmax(query @ key.mT * scale + attn_mask)) @ value`, in linear memory.
+
+    It takes the arguments of `F.scaled_dot_product_attention`, and follows autocast as that does.
+    On a CPU its dropout masks are those of `ops.dropout`; elsewhere torch's kernels run.
+
+    Args:
+        query: `(..., heads, L, D)`. The leading dimensions of the three operands broadcast.
+        key: `(..., heads, S, D)`, of the query's dtype.
+        value: `(..., heads, S, V)`, of the query's dtype. The output is `(..., heads, L, V)`.
+        attn_mask: Broadcasts to `(..., heads, L, S)`. Booleans are True where a key is seen, and
+            floats are added. A query that sees no key gives zeros.
+        dropout_p: The chance that a weight is dropped. It applies in any mode: pass 0 to evaluate.
+        is_causal: Query `i` sees keys 0 to `i` only, whatever the lengths. It may go with a mask.
+        scale: By default `D ** -0.5`.
+        enable_gqa: Consecutive heads of queries share a head of keys and values.
+    """
+    tensors: tuple[Any, ...] = query, key, value, attn_mask
+    if has_torch_function(tensors) or getattr(query, "is_nested", False):
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+        if any(isinstance(tensor, Proxy) for tensor in tensors):
+            return detour(attention, *tensors, dropout_p, is_causal, **options)
+        if getattr(query, "is_nested", False) or isinstance(attn_mask, _lazy_masks()):
+            return scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal, **options
+            )
+    shapes.check_operands(query, key, value, attn_mask)
+    p = check_number(OP, "dropout_p", dropout_p, 0.0, 1.0)
+    if scale is not None:
+        scale = check_number(OP, "scale", scale)
+    for name, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{OP}: {name} must be True or False, got {flag!r}")
+
+    device = device_type(query)
+    if device != "meta" and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        query, key, value = (t if t.dtype == torch.float64 else t.to(dtype) for t in tensors[:3])
+    shapes.check_dtypes(query, key, value)
+    if shapes.fit_already(query, key, value, attn_mask, enable_gqa):
+        return paths.run(query, key, value, attn_mask, p, is_causal, scale)
+    leading, operands = shapes.fit(query, key, value, attn_mask, enable_gqa)
+    output = paths.run(*operands, p, is_causal, scale)
+    if len(leading) == 2:
+        return output
+    return output.reshape(*leading, *output.shape[2:]).contiguous()
+
+
+def _lazy_masks() -> tuple[type, ...]:
+    """Those of `torch.nn.attention.bias` hold no elements, and only torch's function reads them."""
+    bias = getattr(torch.nn.attention, "bias", None)
+    return (bias.CausalBias,) if bias else ()

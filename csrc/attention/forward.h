@@ -1,0 +1,78 @@
+// Forward: a block of queries meets each tile of keys that it sees, and its output grows.
+#pragma once
+
+#include "attention/softmax.h"
+#include "attention/tiles.h"
+
+namespace fusezoo::FUSEZOO_TARGET {
+namespace {
+
+template <class C>
+class Forward {
+ public:
+  Forward(const Attention& args, const Blocks& blocks, Arena& arena)
+      : args_(args),
+        keys_(args, blocks, args.key, args.width, Tiles<C>::kPanels, arena),
+        values_(args, blocks, args.value, args.value_width, Tiles<C>::kRows, arena),
+        softmax_(args, blocks, arena),
+        queries_(arena.matrix<C>(blocks.size, args.width)),
+        scores_(arena.matrix<C>(blocks.size, kTileKeys)),
+        output_(arena.matrix<C>(blocks.size, args.value_width)) {}
+
+  // Tells whether the output is finite.
+  bool run(const Block& block) {
+    block.read_rows<C>(args_.query, args_.width, args_.scale, queries_);
+    clear(output_, block.rows);
+    softmax_.start(block);
+    const Range tiles = block.tiles();
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      block.score(tile, queries_, keys_.of(block.head, tile).panels, args_.width, scores_);
+      softmax_.meet(block, tile, scores_);
+      dispatch_bool(args_.drops, [&](auto drops) {
+        softmax_.template weigh<false, drops>(block, tile, scores_, scores_);
+      });
+      for (int64_t row = 0; tile != tiles.begin && row < block.rows; ++row) {
+        scale_output(row, softmax_.shrinks[row]);
+      }
+      block.mix(tile, scores_, values_.of(block.head, tile).rows, args_.value_width, output_);
+    }
+    softmax_.finish(block, false);
+    for (int64_t row = 0; row < block.rows; ++row) scale_output(row, 1 / softmax_.totals[row]);
+    return block.write_rows<C>(output_, args_.keep_scale, args_.output, args_.value_width);
+  }
+
+ private:
+  FUSEZOO_INLINE void scale_output(int64_t row, C factor) {
+    C* values = output_.at(row);
+    for (int64_t i = 0, width = args_.value_width; i < width; i += kLanes<C>) {
+      store(values + i, load<C>(values + i) * factor);
+    }
+  }
+
+  const Attention& args_;
+  Tiles<C> keys_, values_;
+  Softmax<C> softmax_;
+  Matrix<C> queries_, scores_, output_;
+};
+
+template <class C>
+void run_forward(Context& context, const Attention& args, const Spans& spans, Failures& failures,
+                 bool rescues) {
+  const Blocks blocks(args);
+  const int64_t heads = args.batches * args.key_heads, threads = useful_threads(args);
+  // No sum crosses blocks, so this cut may follow the threads.
+  const int64_t parts = lesser(blocks.count, ceil_div(4 * threads, heads));
+  run_tasks(
+      context, threads, heads * parts,
+      [&](Arena& arena) { return Forward<C>(args, blocks, arena); },
+      [&](Forward<C>& worker, int64_t task) {
+        const int64_t head = task / parts;
+        if (rescues && !failures.has(head)) return;
+        for (int64_t number = blocks.count - 1 - task % parts; number >= 0; number -= parts) {
+          if (!worker.run(Block(args, spans, blocks, head, number)) && !rescues) failures.add(head);
+        }
+      });
+}
+
+}  // namespace
+}  // namespace fusezoo::FUSEZOO_TARGET

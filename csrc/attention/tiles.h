@@ -1,0 +1,66 @@
+// Keys or values in the compute type, a tile at a time: as rows, as transposed panels, or both.
+#pragma once
+
+#include "attention/block.h"
+#include "attention/workers.h"
+
+namespace fusezoo::FUSEZOO_TARGET {
+namespace {
+
+template <class C>
+struct Tile {
+  Matrix<C> rows;
+  C* panels;
+};
+
+// A tile is packed when a block first sees it, and kept if another block may.
+template <class C>
+class Tiles {
+ public:
+  enum Forms { kRows = 1, kPanels = 2, kBoth = 3 };
+
+  Tiles(const Attention& args, const Blocks& blocks, const Heads& tensor, int64_t width,
+        Forms forms, Arena& arena)
+      : args_(args),
+        tensor_(tensor),
+        width_(width),
+        forms_(forms),
+        slots_(blocks.count > 1 ? ceil_div(args.keys, kTileKeys) : 1),
+        held_(arena.take<int64_t>(slots_)) {
+    const int64_t keys = lesser(slots_ * kTileKeys, round_up(args.keys, kPanel<C>));
+    rows_ = arena.matrix<C>(forms & kRows ? keys : kLanes<C>, width);
+    panels_ = arena.take<C>(forms & kPanels ? keys / kPanel<C> * panel_size<C>(width) : 0);
+  }
+
+  Tile<C> of(int64_t head, int64_t tile) {
+    if (head != head_) {
+      head_ = head;
+      for (int64_t slot = 0; slot < slots_; ++slot) held_[slot] = -1;
+    }
+    const int64_t slot = slots_ > 1 ? tile : 0, first = tile * kTileKeys;
+    const Tile<C> packed{rows_.from(forms_ & kRows ? slot * kTileKeys : 0, 0),
+                         panels_ + slot * (kTileKeys / kPanel<C>)*panel_size<C>(width_)};
+    if (held_[slot] != tile) {
+      held_[slot] = tile;
+      const int64_t count = lesser(kTileKeys, args_.keys - first);
+      const Run run = key_rows(args_, tensor_, head, first, count, width_);
+      forms_& kPanels ? read_panels(run, packed.panels, packed.rows, forms_ & kRows)
+                      : read<C>(run, 1, packed.rows);
+    }
+    return packed;
+  }
+
+ private:
+  const Attention& args_;
+  const Heads& tensor_;
+  const int64_t width_;
+  const Forms forms_;
+  const int64_t slots_;
+  int64_t* const held_;
+  int64_t head_ = -1;
+  Matrix<C> rows_;
+  C* panels_;
+};
+
+}  // namespace
+}  // namespace fusezoo::FUSEZOO_TARGET
