@@ -43,7 +43,11 @@ LEFT_TO_TORCH = lengths_left_to_torch(_FEATURES, native.cpu_backends())
 
 def torch_is_faster(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> bool:
     """Without dropout or a mask that learns, as only then torch has a tiled kernel."""
-    least = LEFT_TO_TORCH.get((query.dtype, causal))
+    if not (LEFT_TO_TORCH and query.is_cpu):
+        return False
+    is_cast = query.dtype != torch.float64 and torch.is_autocast_enabled("cpu")
+    dtype = torch.get_autocast_dtype("cpu") if is_cast else query.dtype
+    least = LEFT_TO_TORCH.get((dtype, causal))
     return (
         least is not None
         and query.shape[-2] >= least
@@ -124,7 +128,7 @@ def run(
         mask = mask[(None,) * (4 - mask.dim())]
     op = _DROPPING if p else _PLAIN
     # torch's gradient is wrong for a row that an additive mask hides with finfo.min.
-    is_simple = LEFT_TO_TORCH and not p and (mask is None or mask.dtype == torch.bool)
+    is_simple = not p and (mask is None or mask.dtype == torch.bool)
     if is_simple and torch_is_faster(query, key, value, causal):
         op = _TORCHS
     return op.run((query, key, value, mask), (p, causal, scale))

@@ -6,22 +6,19 @@ forward, in which those two names mean the identity, runs on the module itself.
 
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from fusezoo.layers._redirect import Replacement
 from fusezoo.layers._replay import as_in_forward
+from fusezoo.layers._swap.attention import match_attention
 from fusezoo.layers._swap.blocks.bytecode import Ending, ending_of, is_tail_call
 from fusezoo.layers._swap.blocks.decorators import copy_of, layers_of, rewrap
 from fusezoo.layers._swap.blocks.joins import is_unobserved
 from fusezoo.layers._swap.errors import UnsuitableError
-from fusezoo.layers._swap.fusion import Fusion, Match, Method, Scope
+from fusezoo.layers._swap.fusion import Fusion, Match, Method
 from fusezoo.layers._swap.retype import fusions_of, stock_of
 from fusezoo.layers._swap.source import Code, Source
-from fusezoo.layers.dropout import FusedDropout
-from fusezoo.ops._attention import attention_with_dropout, draws_own_masks
 
 
 def _identity(module: nn.Module, input: Any) -> Any:
@@ -63,26 +60,6 @@ def open_up(child: Any, ending: tuple[str, str, int | None]) -> tuple[Any, Any, 
     return child._fusezoo_opened_forward, projection, dropout
 
 
-@dataclass(frozen=True)
-class AttentionDropout(Scope):
-    """On the attention itself, so that its masks do not depend on its parent's path."""
-
-    dropout: str
-
-    kind = "attention"
-
-    def replacements(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Replacement, ...]:
-        if not (module.training and getattr(getattr(module, self.dropout, None), "p", 0) > 0):
-            return ()
-        for input in inputs:
-            if isinstance(input, Tensor):
-                return (_SDPA,) if draws_own_masks(input) else ()
-        return ()
-
-
-_SDPA = (nn.functional.scaled_dot_product_attention, attention_with_dropout)
-
-
 def match_ending(child: Any) -> tuple[Ending, Match] | None:
     has_other_body = any(f.is_body and not isinstance(f, Opening) for f in fusions_of(child))
     if not isinstance(child, nn.Module) or has_other_body:
@@ -100,7 +77,7 @@ def match_ending(child: Any) -> tuple[Ending, Match] | None:
     match = Match(
         (Opening(ending, source.assumptions()),), "its last two layers join its block's kernel"
     )
-    return ending, _with_dropout(match, child, function, ending)
+    return ending, _with_attention(match, child)
 
 
 def assume_forward(source: Source, stock: type[nn.Module]) -> None:
@@ -109,15 +86,13 @@ def assume_forward(source: Source, stock: type[nn.Module]) -> None:
     source.assume_same(f"{source.name(function)}.__code__", function.__code__)
 
 
-def _with_dropout(match: Match, child: nn.Module, function: FunctionType, ending: Ending) -> Match:
-    """An attention hands the `p` of its other dropout layer to torch's function."""
-    used = function.__code__.co_names
-    others = [
-        name
-        for name, module in child.named_children()
-        if type(module) is FusedDropout and name in used and name != ending.second
-    ]
-    if len(others) != 1 or "p" not in used:
+def _with_attention(match: Match, child: nn.Module) -> Match:
+    """In a pickle of release 0.1.0 only the block is marked, and its attention had our masks."""
+    try:
+        own = match_attention(child)
+    except UnsuitableError:
+        own = None
+    if own is None:
         return match
-    description = f"{match.description}; fused dropout on the CPU"
-    return Match((*match.fusions, AttentionDropout(others[0])), description, (others[0],))
+    description = f"{match.description}, {own.description}"
+    return Match((*match.fusions, *own.fusions), description, own.absorbed)
