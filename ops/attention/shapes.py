@@ -83,7 +83,8 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> 
         found = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
         hint = "" if grouped else "; for fewer heads of keys than of queries, pass enable_gqa=True"
         raise ValueError(
-            f"{OP}: the leading dimensions of query, key and value must broadcast, got {found}{hint}"
+            f"{OP}: the leading dimensions of query, key and value must broadcast, got "
+            f"{found}{hint}"
         ) from None
 
 

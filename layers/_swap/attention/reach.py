@@ -89,5 +89,5 @@ def _functions(value: Any) -> Iterator[Any]:
         yield value
     elif callable(value) and not isinstance(value, type | nn.Module):
         # Such as an attention processor of diffusers.
-        if isinstance(call := inspect.getattr_static(type(value), "__call__"), FunctionType):
-            yield from _functions(call)
+        call = inspect.getattr_static(type(value), "__call__")
+        yield from _functions(call) if isinstance(call, FunctionType) else ()

@@ -53,13 +53,11 @@ class Attention(Scope):
             return False
         if self.caller is Caller.MULTIHEAD:
             # Inference has a single op of torch's, which a mode would turn off.
-            if not (module.training or needs_grad(input, module.out_proj.weight)):
-                return False
+            is_training = module.training or needs_grad(input, module.out_proj.weight)
+            return is_training and _is_ours(input)
         # Decoding one token, a mode costs more than the kernel saves.
-        elif input.dim() > 2 and input.shape[-2] == 1:
-            if self.caller is Caller.TRANSFORMERS or not module.training:
-                return False
-        return _is_ours(input)
+        may_decode = self.caller is Caller.TRANSFORMERS or not module.training
+        return not (may_decode and input.dim() > 2 and input.shape[-2] == 1) and _is_ours(input)
 
     def stored(self) -> str:
         return self.kind if self.drops else WITHOUT_DROPOUT
@@ -114,11 +112,11 @@ def _multihead(caught: Callable[..., Any]) -> Callable[..., Any]:
 
     names = {
         **vars(functional),
-        "__name__": f"{__name__}.functional",
         "scaled_dot_product_attention": attend,
         "linear": fastest_linear,
         "has_torch_function": lambda _: False,
     }
+    del names["__name__"]  # or Dynamo would read the globals of the module of that name
     for name in ("_in_projection", "_in_projection_packed", "multi_head_attention_forward"):
         if isinstance(own := names.get(name), FunctionType):
             names[name] = FunctionType(own.__code__.replace(), names, name, own.__defaults__)
