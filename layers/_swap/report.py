@@ -7,9 +7,9 @@ from torch import nn
 
 from fusezoo.layers._swap.check import Check
 from fusezoo.layers._swap.errors import SwapError
+from fusezoo.layers._swap.products import describe_products, is_products
 from fusezoo.layers._swap.retype import Change, class_of, stock_of
 from fusezoo.layers._swap.state import devices_of
-from fusezoo.ops import _matmul
 from fusezoo.ops._core import native
 
 
@@ -33,7 +33,8 @@ class SwapReport:
     ) -> None:
         gains = defaultdict(list)
         for change in changes:
-            gains[change.name].append(change.match.description)
+            if not is_products(change.match):
+                gains[change.name].append(change.match.description)
         self.swapped = {name: ", ".join(descriptions) for name, descriptions in gains.items()}
         self.skipped = {name: reason for name, _, reason in skipped}
         self.check = check
@@ -85,11 +86,8 @@ class SwapReport:
         for device in sorted(devices - {"meta"}):
             if native.backend(device) == "reference":
                 yield f"fusezoo has no kernels for {device}: there, modules run their own code."
-            elif device == "cpu" and _matmul.IS_FASTER and self._has_blocks():
-                yield "On this CPU, blocks run their large float32 products on oneDNN, not MKL."
-
-    def _has_blocks(self) -> bool:
-        return any(f.kind == "block" for change in self._changes for f in change.match.fusions)
+            elif device == "cpu":
+                yield from describe_products(model)
 
     def _rows(self, outcome: str, details: dict[str, str]) -> Iterator[list[str]]:
         groups = defaultdict(list)

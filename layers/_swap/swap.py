@@ -65,7 +65,8 @@ def swap(
             change.revert()
         raise
     changed = {change.module for change in changes}
-    reasons = {m: "already fused" for m in names if fusions_of(m) and m not in changed} | reasons
+    fused = [m for m in names if any(fusion.kind != "products" for fusion in fusions_of(m))]
+    reasons = {m: "already fused" for m in fused if m not in changed} | reasons
     skipped = [(name, stock_of(m), reasons[m]) for m, name in names.items() if m in reasons]
     return SwapReport(changes, skipped, check, model)
 

@@ -7,7 +7,7 @@ that takes the general path.
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeVar, cast
 
 import torch
@@ -165,6 +165,11 @@ def checkpoint_frame() -> tuple[Any, bool]:
     if "target_frame_ref" in cells:
         return cells["target_frame_ref"].cell_contents(), True
     return cells["frame"].cell_contents if "frame" in cells else None, False
+
+
+def wrap_recomputation(frame: Any, wrapper: Callable[..., Any]) -> None:
+    """Has a frame of `checkpoint_frame` call `wrapper(recompute, *args)` in the backward pass."""
+    frame.recompute_fn = partial(wrapper, frame.recompute_fn)
 
 
 def side_effects_allowed() -> Any:

@@ -15,6 +15,7 @@ from fusezoo.layers._swap.check.distance import Results, relative_errors
 from fusezoo.layers._swap.check.example import Example
 from fusezoo.layers._swap.check.witness import watch_kernels
 from fusezoo.layers._swap.errors import SwapError
+from fusezoo.layers._swap.products import is_products
 from fusezoo.layers._swap.retype import Change
 from fusezoo.layers._swap.state import devices_of
 
@@ -74,7 +75,7 @@ def check_swap(example: Example, changes: list[Change]) -> Check:
     return Check(
         errors[output],
         errors.get(gradient),
-        watch_kernels(example, changes),
+        watch_kernels(example, [change for change in changes if not is_products(change.match)]),
         *_time(example, changes),
         bounds[output],
         bounds.get(gradient),
