@@ -37,6 +37,12 @@ class Scope(Fusion):
         """Those that pay in this call."""
         raise NotImplementedError
 
+    def for_call(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Replacement, ...]:
+        """The same, for a scope that needs the arguments' names."""
+        return self.replacements(module, args or tuple(kwargs.values()))
+
 
 def within(scopes: list[Scope], method: Method) -> Method:
     """All the scopes of a module share one mode."""
@@ -44,7 +50,7 @@ def within(scopes: list[Scope], method: Method) -> Method:
     def scoped(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         replacements: tuple[Replacement, ...] = ()
         for scope in scopes:
-            replacements += scope.replacements(module, args or tuple(kwargs.values()))
+            replacements += scope.for_call(module, args, kwargs)
         if not replacements:
             return method(module, *args, **kwargs)
         return redirected(replacements, method, module, *args, **kwargs)

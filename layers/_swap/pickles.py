@@ -17,6 +17,7 @@ from fusezoo.layers._swap.blocks import match_block
 from fusezoo.layers._swap.errors import UnsuitableError
 from fusezoo.layers._swap.fusion import Fusion, Method, Rule, TorchLayer
 from fusezoo.layers._swap.leaves import Leaf, match_leaf
+from fusezoo.layers._swap.loss import Deferring
 from fusezoo.layers._swap.products import match_products
 from fusezoo.layers._swap.retype import changes_for, fused_class, set_class
 from fusezoo.layers._swap.rotation import match_rotation
@@ -56,6 +57,8 @@ def stored_fusions(stored: Any) -> tuple[Fusion, ...]:
         stored = ["layer" if stored is None else stored]
     known: list[Fusion] = [Rule(item) for item in stored if not isinstance(item, str)]
     known += [TorchLayer()] * stored.count("layer")
+    words = [item.split(" ") for item in stored if isinstance(item, str)]
+    known += [Deferring(tuple(paths)) for kind, *paths in words if kind == Deferring.kind]
     kinds = tuple(kind for kind in _RECOGNISERS if kind in stored)
     return (*known, _Pending(tuple(known), kinds)) if kinds else tuple(known)
 

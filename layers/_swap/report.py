@@ -1,7 +1,7 @@
 """What `swap` returns."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
@@ -30,6 +30,7 @@ class SwapReport:
         skipped: list[tuple[str, type[nn.Module], str]],
         check: Check | None,
         model: nn.Module | None = None,
+        notes: Sequence[str] = (),
     ) -> None:
         gains = defaultdict(list)
         for change in changes:
@@ -39,6 +40,7 @@ class SwapReport:
         self.skipped = {name: reason for name, _, reason in skipped}
         self.check = check
         self._model = model
+        self._notes = notes
         self._changes = changes
         self._class_names = {name: cls.__name__ for name, cls, _ in skipped}
         self._class_names |= {change.name: stock_of(change.module).__name__ for change in changes}
@@ -73,6 +75,7 @@ class SwapReport:
             lines += self._paths(self._model)
         if self.check is not None:
             lines += self.check.summary()
+        lines += self._notes
         if self.swapped and not self._changes:
             lines.append("The swap has been undone.")
         return "\n".join(lines)

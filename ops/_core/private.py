@@ -25,6 +25,7 @@ _transforms_active = _find("_C._are_functorch_transforms_active", lambda: True)
 _tracing_state = _find("_C._get_tracing_state", _find("jit.is_tracing"))
 _has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 _set_forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled")
+_forward_mode_is_on = _find("_C._is_fwd_grad_enabled", lambda: True)
 _HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _modules = nn.modules.module
 _optimizers = sys.modules["torch.optim.optimizer"]  # torch.optim deletes the attribute
@@ -37,6 +38,7 @@ is_view: Callable[[Tensor], bool] = _find("Tensor._is_view", lambda _: False)
 is_batched: Callable[[Tensor], bool] = _find(
     "_C._functorch.is_legacy_batchedtensor", lambda _: False
 )
+view_base_getter: Any = getattr(_find("Tensor._base"), "__get__", None)
 onednn_linear: Callable[..., Tensor] | None = _find("ops.mkldnn._linear_pointwise")
 safe_softmax: Callable[[Tensor, int], Tensor] = _find("ops.aten._safe_softmax") or (
     lambda x, dim: x.masked_fill(idle := x.isneginf().all(dim, True), 0).softmax(dim) * ~idle
@@ -119,6 +121,15 @@ def after_backward(call: Callable[[], None]) -> None:
 
 def is_flattened_by_fsdp(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_inside_custom_function() -> bool:
+    """In the forward of an `autograd.Function`, which switches forward AD off too."""
+    return not (_forward_mode_is_on() or torch.is_inference_mode_enabled())
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -53,6 +53,15 @@ def cross_entropy(
             label_smoothing=label_smoothing,
             softcap=softcap,
         )
+    if hasattr(type(input), "_fusezoo_cross_entropy"):  # the logits of swap(loss=True)
+        return input._fusezoo_cross_entropy(  # type: ignore[attr-defined, no-any-return]
+            target,
+            weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            softcap=softcap,
+        )
     check_float_tensor(op, "input", input)
     options = check_options(op, ignore_index, reduction, label_smoothing, softcap)
     if input.dim() == 0:

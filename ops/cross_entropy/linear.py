@@ -21,6 +21,8 @@ from fusezoo.ops.reference import cross_entropy as reference
 from fusezoo.ops.reference._precision import compute_dtype
 
 _NO_GRADIENTS = (False, False, False)
+# A CPU rounds 16-bit products, which is not worth it for a smaller layer.
+_FEWEST_NARROW_WEIGHTS = 2**18
 
 
 class _Settings(NamedTuple):
@@ -120,6 +122,14 @@ def autocast_dtype(input: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_cast and input.dtype != torch.float64 else None
 
 
+def _operand(input: Tensor, linear_weight: Tensor) -> torch.dtype:
+    wide = compute_dtype(input.dtype)
+    if input.is_cpu and linear_weight.numel() < _FEWEST_NARROW_WEIGHTS:
+        return wide
+    shared = input.dtype if input.dtype == linear_weight.dtype else wide
+    return operand_dtype(autocast_dtype(input) or shared, input.device)
+
+
 def loss(
     input: Tensor,
     linear_weight: Tensor,
@@ -130,10 +140,8 @@ def loss(
     reduction: str,
 ) -> Tensor:
     """`input` is a matrix."""
-    shared = input.dtype if input.dtype == linear_weight.dtype else compute_dtype(input.dtype)
-    operand = operand_dtype(autocast_dtype(input) or shared, input.device)
     wanted = needs_grad(input), needs_grad(linear_weight), needs_grad(bias)
-    settings = _Settings(options, reduction, operand, wanted)
+    settings = _Settings(options, reduction, _operand(input, linear_weight), wanted)
     tensors = input, linear_weight, bias, target, weight
     if needs_grad(weight):
         return _reference(*tensors, settings)

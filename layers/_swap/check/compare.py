@@ -15,9 +15,11 @@ from fusezoo.layers._swap.check.distance import Results, relative_errors
 from fusezoo.layers._swap.check.example import Example
 from fusezoo.layers._swap.check.witness import watch_kernels
 from fusezoo.layers._swap.errors import SwapError
+from fusezoo.layers._swap.loss import Deferring
 from fusezoo.layers._swap.products import is_products
-from fusezoo.layers._swap.retype import Change
+from fusezoo.layers._swap.retype import Change, fusions_of
 from fusezoo.layers._swap.state import devices_of
+from fusezoo.ops._core.native import kernel_calls
 
 # A relative error this small passes outright. A larger one passes only if rounding noise, put into
 # the stock model where the swaps are, moves that tensor about as far.
@@ -26,6 +28,8 @@ _NOISE_TRIALS = 3
 _NOISE_MARGIN = 3.0
 _TIMING_ROUNDS = 5
 _TIMING_SECONDS = 5.0
+_NARROW = (torch.float16, torch.bfloat16)
+_NOT_FUSED = "The logits were computed in full: the model uses them for more than a cross-entropy."
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Check:
     swapped_seconds: float
     output_bound: float  # what the output with the largest error was allowed
     gradient_bound: float | None
+    _loss_note: str = ""
 
     def summary(self) -> list[str]:
         gradients = "nothing requires a gradient"
@@ -49,6 +54,7 @@ class Check:
         return [
             f"With dropout off, {outputs} and {gradients}.",
             f"Step time: stock {stock:.2f} ms, swapped {swapped:.2f} ms ({stock / swapped:.2f}x).",
+            *([self._loss_note] if self._loss_note else []),
         ]
 
 
@@ -59,15 +65,29 @@ def _agreement(error: float, bound: float) -> str:
 
 def check_swap(example: Example, changes: list[Change]) -> Check:
     """Takes the changes applied, and leaves them so."""
+    fuses_loss = any(map(_fuses_loss, changes))
+    if any(isinstance(f, Deferring) for m in example.model.modules() for f in fusions_of(m)):
+        example.find_deferred_logits()
     with _reverted(changes):
         expected = _run(example, "before the swap")
     if not any(name.startswith("output") for name in expected):
         raise SwapError("swap: the model's output on example_inputs holds no tensor to compare")
-    errors = relative_errors(_run(example, "once swapped, so the swap was undone"), expected)
-    bounds = dict.fromkeys(errors, _TOLERANCE)
-    if max(errors.values()) > _TOLERANCE:
+    before = kernel_calls()
+    found = _run(example, "once swapped, so the swap was undone")
+    kernels = {name for name, _ in kernel_calls() - before}
+    bounds = dict.fromkeys(found | expected, _TOLERANCE)
+    if fuses_loss:
+        bounds |= _allow_wider_losses(example, found, expected)
+    errors = relative_errors(found, expected)
+    del found
+    if any(errors[name] > bounds[name] for name in errors):
         with _reverted(changes):
-            bounds = _require_rounding_only(example, changes, expected, errors)
+            bounds = _require_rounding_only(example, changes, expected, errors, bounds)
+    ran_kernel = watch_kernels(example, [c for c in changes if not is_products(c.match)])
+    ran_loss = any(name.startswith("cross_entropy") for name in kernels)
+    # The loss may be taken outside the modules that defer its logits.
+    ran_kernel |= {change.name: ran_loss for change in changes if _fuses_loss(change)}
+    is_whole = "cross_entropy_backward" in kernels or not ran_loss
     output, gradient = (
         max((name for name in errors if name.startswith(kind)), key=errors.__getitem__, default="")
         for kind in ("output", "gradient")
@@ -75,11 +95,36 @@ def check_swap(example: Example, changes: list[Change]) -> Check:
     return Check(
         errors[output],
         errors.get(gradient),
-        watch_kernels(example, [change for change in changes if not is_products(change.match)]),
+        ran_kernel,
         *_time(example, changes),
         bounds[output],
         bounds.get(gradient),
+        _NOT_FUSED if fuses_loss and is_whole else "",
     )
+
+
+def _fuses_loss(change: Change) -> bool:
+    return any(isinstance(fusion, Deferring) for fusion in change.match.fusions)
+
+
+def _allow_wider_losses(example: Example, found: Results, expected: Results) -> dict[str, float]:
+    """Rounds float32 losses in `found` as stock's are, and bounds what one rounding explains.
+
+    Noise is no measure for a single number: it may happen to cancel.
+    """
+    dtypes = {parameter.dtype for parameter in example.model.parameters()}
+    for device in devices_of(example.model):
+        if torch.is_autocast_enabled(device.type):
+            dtypes.add(torch.get_autocast_dtype(device.type))
+    eps = max((torch.finfo(t).eps for t in dtypes if t.is_floating_point), default=0.0)
+    bounds = {}
+    for name in found.keys() & expected.keys():
+        if name.startswith("output") and name not in example.logits:
+            if found[name].dtype == torch.float32 and expected[name].dtype in _NARROW:
+                found[name] = found[name].to(expected[name].dtype)
+            if found[name].dim() == 0:
+                bounds[name] = max(_TOLERANCE, 2 * eps)
+    return bounds
 
 
 @contextmanager
@@ -101,7 +146,7 @@ def _run(example: Example, when: str) -> Results:
                 stack.callback(setattr, module, "p", module.p)
                 module.p = 0.0
         try:
-            return example.step()
+            return example.step(reads_logits=True)
         except Exception as error:
             raise SwapError(
                 f"swap: the model fails on example_inputs {when}: {type(error).__name__}: {error}"
@@ -109,7 +154,11 @@ def _run(example: Example, when: str) -> Results:
 
 
 def _require_rounding_only(
-    example: Example, changes: list[Change], expected: Results, errors: dict[str, float]
+    example: Example,
+    changes: list[Change],
+    expected: Results,
+    errors: dict[str, float],
+    allowed: dict[str, float],
 ) -> dict[str, float]:
     """Measures each tensor's bound, as deep and half-precision models amplify rounding."""
     repeat = relative_errors(_run(example, "when run again"), expected)
@@ -118,12 +167,14 @@ def _require_rounding_only(
             "swap: the stock model gives different outputs each time it runs example_inputs, so "
             "the swap cannot be checked and was undone; try it in eval mode"
         )
-    allowed = dict.fromkeys(errors, _TOLERANCE)
+    modules = [change.module for change in changes]
+    for change in filter(_fuses_loss, changes):
+        modules += [change.module.get_submodule(path) for path in change.match.absorbed]
     generator = torch.Generator().manual_seed(0)
     for _ in range(_NOISE_TRIALS):
         with ExitStack() as stack:
-            for change in changes:
-                stack.enter_context(change.module.register_forward_hook(_noise_hook(generator)))
+            for module in dict.fromkeys(modules):
+                stack.enter_context(module.register_forward_hook(_noise_hook(generator)))
             for name, noise in relative_errors(
                 _run(example, "with rounding noise"), expected
             ).items():

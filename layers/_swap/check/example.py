@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from fusezoo.layers._swap.loss.logits import Deferred
 from fusezoo.layers._swap.state import devices_of, preserved
 from fusezoo.ops._core.private import accumulation_hooks
 
@@ -38,6 +40,8 @@ class Example:
         self.model = model
         self.args: tuple[Any, ...] = ()
         self.kwargs: dict[str, Any] = {}
+        # Outputs that the swap defers, and the axis of their classes if no loss has used them.
+        self.logits: dict[str, int | None] = {}
         if isinstance(inputs, Tensor):
             self.args = (inputs,)
         elif isinstance(inputs, tuple | list):
@@ -69,16 +73,37 @@ class Example:
                     hooks.clear()
             yield
 
-    def step(self) -> dict[str, Tensor]:
-        """The outputs and gradients, by name. Call it inside `isolated()`."""
+    def outputs(self) -> dict[str, Tensor]:
+        args, kwargs, _ = self._fresh_inputs()
+        return dict(named_tensors(self.model(*args, **kwargs), "output"))
+
+    def find_deferred_logits(self) -> None:
+        """In the swapped model. A failure shows again in the check, which reports it."""
+        with self.isolated(), suppress(Exception):
+            self.logits = {
+                name: None if output.value.call.is_fused else output.form.axis
+                for name, output in self.outputs().items()
+                if isinstance(output, Deferred) and not output.value.call.is_computed
+            }
+
+    def step(self, reads_logits: bool = False) -> dict[str, Tensor]:
+        """The outputs and gradients, by name. Call it inside `isolated()`.
+
+        As in training, logits that the swap defers get their gradient from a loss alone.
+        """
         for parameter in self.model.parameters():
             parameter.grad = None
         args, kwargs, inputs = self._fresh_inputs()
         outputs = dict(named_tensors(self.model(*args, **kwargs), "output"))
+        logits = {name: outputs.pop(name) for name in self.logits if name in outputs}
+        for name, tensor in logits.items():
+            if (axis := self.logits[name]) is not None:
+                outputs[f"{name}'s cross-entropy"] = _some_loss(tensor, axis)
         roots = [output for output in outputs.values() if output.requires_grad]
         if roots:
             # Not `autograd.grad`, which reentrant checkpointing refuses.
             torch.autograd.backward(roots, [_upstream(root) for root in roots])
+        outputs |= logits if reads_logits else {}
         leaves = {**inputs, **dict(self.model.named_parameters())}
         return {name: output.detach() for name, output in outputs.items()} | {
             f"gradient of {name}": leaf.grad
@@ -96,6 +121,13 @@ class Example:
                 copies[id(tensor)] = leaves[name].clone()
         args, kwargs = copy.deepcopy((self.args, self.kwargs), copies)
         return args, kwargs, leaves
+
+
+def _some_loss(logits: Tensor, axis: int) -> Tensor:
+    rows = logits.movedim(axis, -1).reshape(-1, logits.shape[axis])
+    generator = torch.Generator().manual_seed(0)
+    target = torch.randint(rows.shape[1], rows.shape[:1], generator=generator, device="cpu")
+    return functional.cross_entropy(rows, target.to(rows.device))
 
 
 def _upstream(output: Tensor) -> Tensor:
