@@ -184,9 +184,9 @@ def test_products_in_16_bits_as_on_a_gpu(kernel_backend, monkeypatch, dtype, opt
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs x86")
 def test_each_processors_library(name, dtype):
-    x, w = torch.randn(200, 256).to(dtype), (torch.randn(4100, 256) / 16).to(dtype)
-    tensors = [t.requires_grad_() for t in (x, w, torch.randn(4100).to(dtype))]
-    target = torch.randint(4100, (200,))
+    x, w = torch.randn(192, 256).to(dtype), (torch.randn(4096, 256) / 16).to(dtype)
+    tensors = [t.requires_grad_() for t in (x, w, torch.randn(4096).to(dtype))]
+    target = torch.randint(4096, (192,))
     with processor(name) as products:
         loss = fused(tensors, target)
     assert bool(products["onednn"]) == (

@@ -148,7 +148,7 @@ def index_changed(x, t):
     index = torch.tensor([0, 1])
     picked = x[index]
     index.zero_()
-    return picked.sin()
+    return picked.detach() * x
 
 
 def hooked(x, t):

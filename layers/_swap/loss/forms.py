@@ -19,7 +19,7 @@ class Form(NamedTuple):
     outer: float | None = None
 
     def blank(self) -> Tensor:
-        """The logits' shape and dtype, in one element. Whatever reads it by a back door gets NaN."""
+        """The logits' shape and dtype, in one element. What reads it by a back door gets NaN."""
         shape = list(self.rows.shape)
         shape[self.axis] = self.classes
         return self.rows.new_full((), math.nan, dtype=self.dtype).expand(shape)

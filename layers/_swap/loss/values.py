@@ -63,7 +63,7 @@ class Call:
         return torch.autocast(self.input.device.type, self.autocast, self.autocast is not None)
 
     def checked(self, rows: Tensor, may_wait: bool) -> Tensor:
-        """`rows`, if the weight is as it was. Where the host cannot ask, NaN stands for the error."""
+        """`rows`, if the weight is as it was. Where the host cannot ask, NaN is the error."""
         if self.checksums is None:
             return rows
         if is_compiling() or not (may_wait or rows.is_cpu):
