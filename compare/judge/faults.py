@@ -2,44 +2,103 @@
 
 import math
 
+import numpy as np
+
+from fusezoo.compare.curve import Curve, Steps
+from fusezoo.compare.readers import columns
 from fusezoo.compare.readers.runs import Run
+
+# No loss falls from this to exactly 0 in one point, and stays there, by learning.
+_FAR_FROM_ZERO = 0.05
 
 
 def faults_of(run: Run) -> list[str]:
+    cause = truncation(run)
+    return [*non_finite(run), *([f"{run.name} is truncated: {cause}"] if cause else [])]
+
+
+def non_finite(run: Run) -> list[str]:
+    """In any loss, compared or not, and in the gradients."""
     faults = []
-    for metric, curve in [(run.metric, run.loss), ("val_loss", run.val_loss)]:
-        step = next((step for step, value in curve.items() if not math.isfinite(value)), None)
-        if step is not None:
-            value = "NaN" if math.isnan(curve[step]) else "infinite"
-            faults.append(f"{run.name}: {metric} is {value} at step {step}")
-    if cause := _truncation(run):
-        faults.append(f"{run.name} is truncated: {cause}")
+    for name, curve in sorted(run.curves.items()):
+        bad = curve.where(~np.isfinite(curve.values))
+        if bad and (name in run.losses or columns.is_loss(name)):
+            faults.append(f"{run.name}: {name} is {_spell(bad)} at step {bad.first_step}")
+        elif bad and columns.is_gradient_norm(name) and (since := _never_recovers(run, curve)):
+            faults.append(f"{run.name}: {name} is {_spell(since)} from step {since.first_step} on")
+    for step, gradients in run.evidence.gradients.items() if run.evidence else ():
+        if wrong := [name for name, summary in gradients.items() if summary is None]:
+            return [*faults, f"{run.name}: the gradient of {wrong[0]} is not finite at step {step}"]
     return faults
 
 
-def _truncation(run: Run) -> str | None:
+def _spell(bad: Curve) -> str:
+    return "NaN" if math.isnan(bad.values[0]) else "infinite"
+
+
+def _never_recovers(run: Run, norms: Curve) -> Curve | None:
+    """The Trainer hides a NaN loss, but not its gradient. A loss scaler's overflows are brief."""
+    tail = norms.where(norms.steps > norms.steps[np.isfinite(norms.values)].max(initial=-1))
+    may_overflow = run.precision in ("16", None) and len(tail) < 2 and run.loss.last_value != 0
+    return None if may_overflow else tail
+
+
+def truncation(run: Run) -> str | None:
     status = run.summary.get("status", "completed")
     planned = run.figure("max_steps") or run.figure("steps")
-    if planned is None and run.config.get("trainer.max_steps", "").isdecimal() and run.evidence:
-        planned = int(run.config["trainer.max_steps"])
-    if planned and run.last_step < planned:
+    if planned and run.last_step + run.loss.interval <= planned:
         return f"it ends at step {run.last_step} of {planned:.0f}"
     if status != "completed":
         return f"its status is {status}"
-    if planned and run.metric == "train_loss" and len(run.loss) < planned:
-        missing = next(step for step in range(1, run.last_step + 1) if step not in run.loss)
-        return f"it has no {run.metric} for step {missing}"
+    if planned and run.metric == "train_loss" and run.loss.interval == 1:
+        lost = np.flatnonzero(np.diff(run.loss.steps) > 1)
+        if lost.size:
+            return f"it has no {run.metric} for step {run.loss.steps[lost[0]] + 1}"
+    asked = run.config.get("trainer.max_steps", "")
+    # A logger may count from 0 and skip steps, and the evidence does neither.
+    done = run.evidence.batches if run.evidence and not planned and asked.isdecimal() else None
+    if done and done.last_step + done.interval <= int(asked):
+        return f"it ends at step {done.last_step} of {asked}"
     return None
 
 
 def unequal_lengths(a: Run, b: Run) -> list[str]:
     """Runs that log at different intervals may end on different steps and still be whole."""
     shorter, longer = sorted([a, b], key=lambda run: run.last_step)
-    steps = list(shorter.loss)
-    interval = steps[-1] - steps[-2] if len(steps) > 1 else 1
-    if longer.last_step < shorter.last_step + interval or _truncation(shorter):
+    interval = np.diff(shorter.loss.steps[-2:]).max(initial=shorter.loss.interval)
+    if longer.last_step < shorter.last_step + interval or truncation(shorter):
         return []
     return [
         f"{shorter.name} is truncated: it ends at step {shorter.last_step}, "
         f"and {longer.name} at {longer.last_step}"
     ]
+
+
+def empty_cells(run: Run, name: str) -> Steps:
+    """The steps that have a row and are due a value, but have none: pandas writes a NaN so."""
+    curve = run.losses[name]
+    rows = run.rows[~np.isin(run.rows, curve.steps)]
+    before = curve.steps[np.maximum(np.searchsorted(curve.steps, rows) - 1, 0)]
+    return np.unique(rows[(rows > curve.first_step) & ((rows - before) % curve.interval == 0)])
+
+
+def hidden_nan(run: Run) -> str | None:
+    """How a NaN looks after a logger has replaced it."""
+    loss = run.loss
+    above = np.flatnonzero(loss.values)
+    if above.size and above[-1] + 1 < len(loss) and loss.values[above[-1]] > _FAR_FROM_ZERO:
+        return (
+            f"{run.metric} of {run.name} drops to exactly 0 at step {loss.steps[above[-1] + 1]} "
+            "and stays there, which is how the Trainer logs a NaN"
+        )
+    late = empty_cells(run, run.metric)
+    late = late[late > loss.last_step]
+    for name, curve in run.curves.items():
+        if columns.split_of(name) != "train":
+            late = late[~np.isin(late, curve.steps)]
+    # One such row may be a final test's.
+    if late.size > 1:
+        return (
+            f"{run.metric} of {run.name} is empty from step {late[0]} on, as a NaN may be written"
+        )
+    return None

@@ -1,9 +1,10 @@
 """How far rounding alone moves two paired runs apart. docs/compare.md has the measurements."""
 
-import math
 from dataclasses import dataclass
 
-from fusezoo.compare.readers.metrics_csv import Curve
+import numpy as np
+
+from fusezoo.compare.curve import Curve, Steps, Values
 from fusezoo.compare.readers.runs import Run
 
 _STRICT_STEPS = 300
@@ -26,39 +27,48 @@ class Noise:
     The losses then meet again, but the weights are too far apart to compare gradients."""
 
 
-_FLOAT64 = Noise(loss=1e-9, tensor=1e-6, later_gradient=1e-5, floor=1e-12)
-_FLOAT32 = Noise(loss=1e-4, tensor=5e-4, later_gradient=2e-2, floor=1e-5)
-_FLOAT16 = Noise(loss=1e-2, tensor=2e-2, later_gradient=0.2, floor=1e-4, bursts=True)
-_BFLOAT16 = Noise(loss=3e-2, tensor=0.1, later_gradient=0.25, floor=1e-3, bursts=True)
+NOISE = {
+    "64": Noise(loss=1e-9, tensor=1e-6, later_gradient=1e-5, floor=1e-12),
+    "32": Noise(loss=1e-4, tensor=5e-4, later_gradient=2e-2, floor=1e-5),
+    "16": Noise(loss=1e-2, tensor=2e-2, later_gradient=0.2, floor=1e-4, bursts=True),
+    "bf16": Noise(loss=3e-2, tensor=0.1, later_gradient=0.25, floor=1e-3, bursts=True),
+}
 
 
 def noise_of(*runs: Run) -> Noise:
     """The noise of the coarsest precision among the runs."""
-    by_prefix = {"64": _FLOAT64, "16": _FLOAT16, "bf": _BFLOAT16}
-    return max(by_prefix.get(run.precision[:2], _FLOAT32) for run in runs)
+    return max(NOISE[run.precision or "32"] for run in runs)
 
 
-def allowed_differences(differences: Curve, steps: list[int], noise: Noise, scale: float) -> Curve:
-    """What rounding can explain at each of `steps`, which ascend.
+def grown_by_chaos(differences: Curve, scale: float, steps: Steps) -> Values:
+    """What rounding may have grown to at each of `steps`, as a share of the loss's `scale`.
 
     Long training is chaotic: rounding grows steadily, and swings both ways. So a late difference
     may grow out of earlier swings, but may neither jump nor creep off to one side.
     """
-    allowed, highest, lowest = {}, 0.0, 0.0
-    unseen = list(reversed(differences.items()))
-    for step in steps:
-        while unseen and unseen[-1][0] <= step - _GROWTH_STEPS:
-            _, difference = unseen.pop()
-            highest, lowest = max(highest, difference), min(lowest, difference)
-        grown = min(_GROWTH * min(highest, -lowest), _SATURATION * scale)
-        allowed[step] = max(noise.loss * scale, grown if step > _STRICT_STEPS else 0.0)
-    return allowed
+    values = np.append(0.0, differences.values)
+    swings = np.minimum(np.fmax.accumulate(values), -np.fmin.accumulate(values))
+    seen = swings[np.searchsorted(differences.steps, steps - _GROWTH_STEPS, "right")]
+    with np.errstate(all="ignore"):
+        grown = np.minimum(_GROWTH * seen / (scale or np.inf), _SATURATION)
+    return np.where(steps > _STRICT_STEPS, grown, 0.0)
 
 
-def loss_scale(run: Run) -> float:
+def loss_scale(curve: Curve) -> float:
     """1 for a cross-entropy; follows a loss that is much smaller or larger."""
-    sizes = sorted(abs(loss) for loss in run.loss.values() if math.isfinite(loss))
-    if not sizes:
+    sizes = np.abs(curve.values[np.isfinite(curve.values)])
+    if not sizes.size:
         return 1.0
     # Neither one spike nor a loss that falls to nothing should set the scale.
-    return min(sizes[-1], max(1.0, sizes[len(sizes) // 2] / 10))
+    return float(min(sizes.max(), max(1.0, np.quantile(sizes, 0.5, method="higher") / 10)))
+
+
+def resolution(curve: Curve) -> float:
+    """What writing may have cost: TensorBoard keeps float32, and older Trainers four decimals."""
+    values = curve.values[np.abs(curve.values) < 1e30]
+    largest = np.abs(values).max(initial=0)
+    if largest > 0.1 and np.array_equal(values, values.round(4)):
+        return 1.001e-4
+    if values.size and np.array_equal(values, values.astype(np.float32)):
+        return float(np.spacing(np.float32(np.median(np.abs(values)))))
+    return 0.0

@@ -15,17 +15,16 @@ class TensorDifference:
     norm: float
 
 
-def why_unpaired(a: Evidence, b: Evidence, noise: Noise) -> list[str]:
-    """What the runs did not share; nothing if they are paired."""
-    reasons = []
-    if a.weights.keys() != b.weights.keys():
-        reasons.append("the models have different parameters")
+def why_unpaired(a: Evidence, b: Evidence, noise: Noise) -> dict[str, str]:
+    """What the runs did not share, with the words for it; nothing if they are paired."""
+    reasons = {}
+    if a.weights and b.weights and a.weights.keys() != b.weights.keys():
+        reasons["models"] = "the models have different parameters"
     elif _differences(a.weights, b.weights, noise.tensor, floor=0):
-        reasons.append("the initial weights differ")
-    for what, ours, theirs in [("batches", a.batches, b.batches), ("masks", a.masks, b.masks)]:
-        steps = [step for step in ours if step in theirs and ours[step] != theirs[step]]
-        if steps:
-            reasons.append(f"the {what} differ from step {min(steps)}")
+        reasons["weights"] = "the initial weights differ"
+    for what, gaps in [("batches", a.batches.minus(b.batches)), ("masks", a.masks.minus(b.masks))]:
+        if unlike := gaps.where(gaps.values != 0):
+            reasons[what] = f"the {what} differ from step {unlike.first_step}"
     return reasons
 
 
@@ -40,6 +39,14 @@ def gradient_differences(
     """The parameters whose gradients differ by more than rounding, worst first."""
     tolerance = noise.tensor if step == 1 else noise.later_gradient
     return _differences(a.gradients[step], b.gradients[step], tolerance, noise.floor)
+
+
+def common_factor(found: list[TensorDifference]) -> float | None:
+    """The one factor by which several gradients all differ, if there is one."""
+    ratios = [d.norm / d.baseline_norm if d.baseline_norm else math.nan for d in found]
+    if len(ratios) < 2 or not all(abs(ratio - ratios[0]) < 0.05 * ratio for ratio in ratios):
+        return None
+    return ratios[0] if abs(ratios[0] - 1) > 0.25 else None
 
 
 def _differences(

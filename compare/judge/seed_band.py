@@ -1,11 +1,14 @@
 """The range in which one more seed is expected to end."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusezoo.compare.readers.runs import Run
+import numpy as np
+
+from fusezoo.compare.curve import Curve
 
 FEWEST_SEEDS = 3
 # Student's t for a two-sided 99% interval, by degrees of freedom.
@@ -23,21 +26,27 @@ class SeedBand:
     run: str
     value: float
 
-
-def seed_band(seeds: Sequence[Run], run: Run, rounding: float) -> SeedBand:
-    statistic, (*values, value) = _final_losses([*seeds, run])
-    t = _T_99[max(freedom for freedom in _T_99 if freedom < len(values))]
-    half_width = t * statistics.stdev(values) * math.sqrt(1 + 1 / len(values)) + rounding
-    mean = statistics.fmean(values)
-    return SeedBand(statistic, values, mean - half_width, mean + half_width, run.name, value)
+    @property
+    def holds(self) -> bool:
+        return self.low <= self.value <= self.high
 
 
-def _final_losses(runs: list[Run]) -> tuple[str, list[float]]:
+def seed_band(statistic: str, values: Sequence[float], run: str, rounding: float) -> SeedBand:
+    """`values` has one for each seed, and then that of `run`."""
+    *seeds, value = values
+    t = _T_99[max(freedom for freedom in _T_99 if freedom < len(seeds))]
+    half_width = t * statistics.stdev(seeds) * math.sqrt(1 + 1 / len(seeds)) + rounding
+    mean = statistics.mean(seeds)
+    return SeedBand(statistic, seeds, mean - half_width, mean + half_width, run, value)
+
+
+def final_values(name: str, curves: list[Curve], is_noisy: bool) -> tuple[str, list[float]] | None:
     """One number a run: a test at every step would fail by chance at some of them."""
-    last_step = min(run.last_step for run in runs)
-    validated = max(set.intersection(*(set(run.val_loss) for run in runs)), default=-1)
-    if validated >= 0.9 * last_step:
-        return f"val_loss at step {validated}", [run.val_loss[validated] for run in runs]
-    start = int(0.9 * last_step)
-    tails = [[loss for step, loss in run.loss.items() if step >= start] for run in runs]
-    return f"mean {runs[0].metric} from step {start}", list(map(statistics.fmean, tails))
+    if is_noisy:
+        start = int(0.9 * min(curve.last_step for curve in curves))
+        tails = (curve.values[curve.steps >= start] for curve in curves)
+        return f"mean {name} from step {start}", [float((t / len(t)).sum()) for t in tails]
+    last = functools.reduce(np.intersect1d, (curve.steps for curve in curves))[-1:]
+    if not last.size:
+        return None
+    return f"{name} at step {last[0]}", [curve.at(last).last_value for curve in curves]

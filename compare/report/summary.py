@@ -1,11 +1,12 @@
-"""Words a study as tables and JSON, for the terminal and the page to share."""
+"""Words a study or a ranking as tables and JSON, for the terminal and the page to share."""
 
 import dataclasses
 import math
 from typing import Any
 
 from fusezoo.compare.judge.comparison import Comparison
-from fusezoo.compare.judge.study import Study
+from fusezoo.compare.judge.ranking import Ranking
+from fusezoo.compare.judge.study import Study, config_differences
 from fusezoo.compare.readers.runs import Run
 
 Table = list[list[str]]
@@ -13,6 +14,8 @@ Table = list[list[str]]
 
 _FORMAT_VERSION = 1
 _ABSENT = "-"
+_MOST_SETTINGS = 30
+_PRECISIONS = {"64": "float64", "32": "float32", "16": "float16", "bf16": "bfloat16"}
 _VERDICTS = {
     "agree": "the runs agree",
     "disagree": "the runs disagree",
@@ -25,38 +28,73 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def headline(study: Study) -> str:
-    return f"Verdict: {_VERDICTS[study.verdict]}"
+def headline(outcome: Study | Ranking) -> str:
+    if isinstance(outcome, Study):
+        return f"Verdict: {_VERDICTS[outcome.verdict]}"
+    if not outcome.best:
+        return "No best run: every one failed"
+    best, *tied = outcome.best
+    name = f" ({best.run.name})"
+    name = "" if best.label == best.run.name or best.label.endswith(name) else name
+    tie = f", tied with {len(tied)} more" if tied else ""
+    return f"Best: {best.label}{name}, with {best.metric} {best.loss:#.5g}{tie}"
 
 
 def title_of(comparison: Comparison) -> str:
     return f"{comparison.run.name} against {comparison.baseline.name}: {comparison.verdict}"
 
 
-def remarks(study: Study) -> list[str]:
+def remarks(outcome: Study | Ranking) -> list[str]:
     """What no comparison has already said."""
-    said = {finding for comparison in study.comparisons for finding in comparison.findings}
-    unsaid = [fault for fault in study.faults if fault not in said]
-    return unsaid + [f"Warning: {warning}" for warning in study.warnings]
+    warnings = [f"Warning: {warning}" for warning in outcome.warnings]
+    if isinstance(outcome, Ranking):
+        return warnings
+    said = {finding for comparison in outcome.comparisons for finding in comparison.findings}
+    unsaid = [fault for fault in outcome.faults if fault not in said]
+    return unsaid + warnings + ([f"Hint: {outcome.hint}"] if outcome.hint else [])
 
 
-def runs_table(study: Study) -> Table:
-    """Leaves out the columns that no run has."""
-    rows = [_cells(run) for run in study.runs]
+def runs_table(runs: list[Run]) -> Table:
+    return _table([_cells(run) for run in runs])
+
+
+def ranking_table(ranking: Ranking) -> Table:
+    rows = []
+    for number, place in enumerate(ranking.places, 1):
+        cells = _cells(place.run)
+        rows.append(
+            {
+                "rank": _ABSENT if place.failure else str(number),
+                "settings": _ABSENT if place.label == place.run.name else place.label,
+                f"final {ranking.metric}": f"{place.loss:#.5g}",
+                **{key: cells[key] for key in ("run", "last step", "time")},
+                "failure": place.failure or _ABSENT,
+            }
+        )
+    return _table(rows)
+
+
+def _table(rows: list[dict[str, str]]) -> Table:
+    """Leaves out the columns that no row has."""
     columns = [column for column in rows[0] if any(row[column] != _ABSENT for row in rows)]
     return [columns, *([row[column] for column in columns] for row in rows)]
 
 
-def config_table(study: Study) -> Table:
+def config_table(runs: list[Run]) -> Table:
+    """Logs of different kinds share few settings. The others come last, if at all."""
+    differences = config_differences(runs)
+    keys = sorted(differences, key=lambda key: len(set(differences[key]) - {None}) < 2)
     rows = [
-        [key, *(_ABSENT if value is None else value for value in values)]
-        for key, values in study.config_differences.items()
+        [key, *(_ABSENT if value is None else value for value in differences[key])]
+        for key in keys[:_MOST_SETTINGS]
     ]
-    return [["setting", *(run.name for run in study.runs)], *rows]
+    if len(keys) > _MOST_SETTINGS:
+        rows.append([f"and {len(keys) - _MOST_SETTINGS} more, in compare.json", *[""] * len(runs)])
+    return [["setting", *(run.name for run in runs)], *rows]
 
 
 def _val_loss(run: Run) -> float | None:
-    return next(reversed(run.val_loss.values()), run.figure("val_loss"))
+    return run.val_loss.last_value if run.val_loss else run.figure("val_loss")
 
 
 def _cells(run: Run) -> dict[str, str]:
@@ -67,24 +105,29 @@ def _cells(run: Run) -> dict[str, str]:
     return {
         "run": run.name,
         "last step": str(run.last_step),
-        "last loss": show(run.loss[run.last_step], "{:#.5g}"),
+        "last loss": show(run.loss.last_value, "{:#.5g}"),
         "val_loss": show(_val_loss(run), "{:#.5g}"),
+        "precision": _PRECISIONS.get(run.precision or "", _ABSENT),
         "energy": show(run.figure("energy"), "{:#.6g}"),
-        "time": show(next(reversed(run.wall_time.values()), None), "{:.1f} s"),
+        "time": show(run.wall_time.last_value if run.wall_time else None, "{:.1f} s"),
         "throughput": f"{speed} {run.summary.get('throughput_unit', '')}".strip(),
         "peak memory": show(run.figure("peak_memory_bytes"), "{:,.0f} MiB", 2**20),
         "backend": str(run.summary.get("backend", _ABSENT)),
-        "kernel calls": f"{sum(run.kernel_calls.values()):,}" if run.summary else _ABSENT,
+        "kernel calls": f"{sum(run.kernel_calls.values()):,}"
+        if "kernel_calls" in run.summary
+        else _ABSENT,
     }
 
 
-def as_text(study: Study) -> str:
-    blocks = [_aligned(runs_table(study))]
-    if study.config_differences:
-        blocks.append(_aligned(config_table(study)))
-    for comparison in study.comparisons:
-        blocks.append([title_of(comparison), *(f"  {line}" for line in comparison.findings)])
-    blocks.append([*remarks(study), headline(study)])
+def as_text(outcome: Study | Ranking) -> str:
+    if isinstance(outcome, Ranking):
+        blocks = [_aligned(ranking_table(outcome))]
+    else:
+        tables = runs_table(outcome.runs), config_table(outcome.runs)
+        blocks = [_aligned(table) for table in tables if len(table) > 1]
+        for comparison in outcome.comparisons:
+            blocks.append([title_of(comparison), *(f"  {line}" for line in comparison.findings)])
+    blocks.append([*remarks(outcome), headline(outcome)])
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
 
 
@@ -95,18 +138,37 @@ def _aligned(table: Table) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def as_json(study: Study) -> Any:
+def as_json(outcome: Study | Ranking) -> Any:
+    findings = _ranking_json(outcome) if isinstance(outcome, Ranking) else _study_json(outcome)
     return _finite(
         {
             "format_version": _FORMAT_VERSION,
-            "verdict": study.verdict,
-            "faults": study.faults,
-            "warnings": study.warnings,
-            "runs": list(map(_run_json, study.runs)),
-            "config_differences": study.config_differences,
-            "comparisons": list(map(_comparison_json, study.comparisons)),
+            **findings,
+            "warnings": outcome.warnings,
+            "runs": list(map(_run_json, outcome.runs)),
+            "config_differences": config_differences(outcome.runs),
         }
     )
+
+
+def _study_json(study: Study) -> dict[str, Any]:
+    return {
+        "verdict": study.verdict,
+        "faults": study.faults,
+        "hint": study.hint,
+        "comparisons": list(map(_comparison_json, study.comparisons)),
+    }
+
+
+def _ranking_json(ranking: Ranking) -> dict[str, Any]:
+    return {
+        "best": ranking.best[0].run.name if ranking.best else None,
+        "ranked_by": ranking.metric,
+        "ranking": [
+            {"name": p.run.name, "label": p.label, "loss": p.loss, "failure": p.failure}
+            for p in ranking.places
+        ],
+    }
 
 
 def _run_json(run: Run) -> dict[str, Any]:
@@ -114,8 +176,9 @@ def _run_json(run: Run) -> dict[str, Any]:
         "name": run.name,
         "path": str(run.path),
         "metric": run.metric,
+        "precision": _PRECISIONS.get(run.precision or ""),
         "last_step": run.last_step,
-        "last_loss": run.loss[run.last_step],
+        "last_loss": run.loss.last_value,
         "val_loss": _val_loss(run),
         **{key: run.figure(key) for key in ("energy", "throughput", "peak_memory_bytes")},
         "backend": run.summary.get("backend"),
@@ -130,6 +193,8 @@ def _comparison_json(comparison: Comparison) -> dict[str, Any]:
         "verdict": comparison.verdict,
         "paired": comparison.paired,
         "findings": comparison.findings,
+        "likely_cause": comparison.likely_cause,
+        "next_command": comparison.next_command,
         "max_difference": comparison.max_difference,
         "first_diverging_step": comparison.first_diverging_step,
         "gradient_step": comparison.gradient_step,

@@ -8,6 +8,7 @@ from unittest import mock
 import yaml
 
 from fusezoo.compare.cli import main
+from fusezoo.compare.readers.runs import load_runs
 
 STEPS = 20
 GRADIENTS = {"norm.weight": [0.1] + [0.035] * 8, "head.weight": [1.0] + [0.35] * 8}
@@ -59,6 +60,23 @@ def write_run(
     (folder / "summary.json").write_text(json.dumps(summary))
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return folder
+
+
+def write_table(path, **columns):
+    """A CSV file with steps from 1. None is an empty cell."""
+    rows = zip(range(1, 10**9), *columns.values(), strict=False)
+    lines = [",".join("" if cell is None else str(cell) for cell in row) for row in rows]
+    path.write_text("\n".join([",".join(["step", *columns]), *lines, ""]))
+    return path
+
+
+def read(path, metric=None):
+    """The first run at `path`."""
+    return load_runs([path, path], metric)[0][0]
+
+
+def points(curve):
+    return dict(zip(curve.steps.tolist(), curve.values.tolist(), strict=True))
 
 
 def compare(out, *arguments):

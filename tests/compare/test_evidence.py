@@ -1,6 +1,8 @@
 """RunEvidence on a small LightningModule of a user's own."""
 
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,10 +10,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
-from fusezoo.compare.fingerprints import _summarize
 from fusezoo.compare.readers.evidence_file import read_evidence, read_records
+from fusezoo.compare.recording.fingerprints import _summarize
 from fusezoo.optim import MergedMomentum
 from fusezoo.recipes.evidence import RunEvidence
+from tests.compare.folders import points
+from tests.recipes.running import failure, resume, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -78,17 +82,18 @@ def test_records_the_whole_unscaled_unclipped_gradient(tmp_path, options, tolera
 
 def test_a_step_that_the_scaler_skips_is_no_wrong_gradient(tmp_path):
     evidence = record(tmp_path, max_steps=1, **scaled_by(2.0**40))
-    assert (list(evidence.batches), evidence.gradients) == ([1], {})
+    assert (list(evidence.batches.steps), evidence.gradients) == ([1], {})
 
 
 def test_batch_digest_sees_one_changed_value_but_not_the_split(tmp_path):
     whole = record(tmp_path / "whole")
-    assert record(tmp_path / "split", accumulate_grad_batches=4).batches == whole.batches
+    split = record(tmp_path / "split", accumulate_grad_batches=4)
+    assert points(split.batches) == points(whole.batches)
     rows = ROWS.clone()
     rows[9, 2] += 1e-6
-    changed = record(tmp_path / "changed", rows=rows)
-    assert [step for step in whole.batches if whole.batches[step] != changed.batches[step]] == [3]
-    assert set(whole.masks.values()) == {None}
+    changes = points(record(tmp_path / "changed", rows=rows).batches.minus(whole.batches))
+    assert [step for step, change in changes.items() if change] == [3]
+    assert not whole.masks.values.any()
 
 
 def test_masks_match_only_for_the_same_dropout(tmp_path):
@@ -97,7 +102,7 @@ def test_masks_match_only_for_the_same_dropout(tmp_path):
             return 2 * x - super().forward(x)
 
     kinds = [torch.nn.Dropout, torch.nn.Dropout, Inverted]
-    a, again, other = (record(tmp_path, dropout=kind(0.5)).masks for kind in kinds)
+    a, again, other = (points(record(tmp_path, dropout=kind(0.5)).masks) for kind in kinds)
     assert a == again
     assert len({*a.values(), *other.values()}) == 8
 
@@ -110,6 +115,35 @@ def test_resume_drops_the_steps_after_the_checkpoint(tmp_path):
     resumed = record(tmp_path / "run", resume=tmp_path / "early/last.ckpt")
     assert [r["step"] for r in read_records(tmp_path / "run/evidence.jsonl")] == [0, 1, 2, 3, 4]
     assert (resumed.weights, resumed.gradients[1]) == (unbroken.weights, unbroken.gradients[1])
+
+
+@pytest.mark.parametrize("line", ['{"step":2,"bat', "[]", '{"step":"2"}', "\0\0"])
+def test_resuming_over_a_damaged_line_fails_in_one_line(stopped, tmp_path, capsys, line):
+    path = shutil.copytree(stopped, tmp_path / "run") / "evidence.jsonl"
+    lines = path.read_text().splitlines()
+    path.write_text(damaged := "\n".join([*lines[:2], line, *lines[3:], ""]))
+    message = failure(capsys, resume, path.parent, "trainer.max_steps=4")
+    assert f"{path} is damaged at line 3" in message
+    assert path.read_text() == damaged
+
+
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("stopped"), "trainer.max_steps=3").path
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("name", ["evidence.jsonl", "evidence.jsonl.partial"])
+def test_a_full_disk_fails_in_one_line(tmp_path, capsys, monkeypatch, name):
+    opened = Path.open
+    monkeypatch.setattr(
+        Path,
+        "open",
+        lambda path, *a, **k: opened(Path("/dev/full") if path.name == name else path, *a, **k),
+    )
+    message = failure(capsys, train, tmp_path / "run")
+    assert "No space left" in message
+    assert str(tmp_path / "run/evidence.jsonl") in message
 
 
 @pytest.mark.parametrize("size", [1, 128, 4099, 1_100_000])

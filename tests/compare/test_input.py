@@ -1,5 +1,6 @@
 """Other people's CSV files, and input that cannot be used."""
 
+import math
 import subprocess
 import sys
 
@@ -8,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.loggers import CSVLogger
 
-from fusezoo.compare.readers.metrics_csv import MetricsTable
-from tests.compare.folders import compare, findings, losses, write_run
+from fusezoo.compare.readers import csv_file
+from fusezoo.compare.readers.log import LARGEST_FILE
+from tests.compare.folders import compare, findings, losses, points, write_run
 
 
 def log_with_lightning(folder, curve, column="train_loss", every=1, **hyperparameters):
@@ -27,7 +29,7 @@ def log_with_lightning(folder, curve, column="train_loss", every=1, **hyperparam
 def read(tmp_path, content):
     path = tmp_path / "metrics.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return MetricsTable(path).curve("loss")
+    return points(csv_file.read_csv(path)[0].curves["loss"])
 
 
 @pytest.mark.parametrize("column", ["train_loss", "train/loss", "train_loss_step", "Loss"])
@@ -65,6 +67,13 @@ def test_lightnings_versions_serve_as_seeds(tmp_path):
     status, report = compare(tmp_path / "out", tmp_path / "stock", fused)
     assert status == 0
     assert "inside the band over 3 seeds" in findings(report)
+
+
+def test_a_version_that_served_as_no_seed_is_judged(tmp_path):
+    for seed in (0, 0, 1):
+        log_with_lightning(tmp_path / "logs", losses(seed))
+    _, report = compare(tmp_path / "out", tmp_path / "logs")
+    assert [c["verdict"] for c in report["comparisons"]] == ["agree", "undecidable"]
 
 
 def test_another_metric_in_loose_files(tmp_path):
@@ -107,10 +116,47 @@ def test_survives_a_spreadsheet(
         ("step,loss\n1,3\n2,9\nstep,loss\n2,2\n", {1: 3, 2: 2}),
         ("step,loss,lr\n1,3.25,0.1\n2,2.", {1: 3.25}),
         ("step,loss,note\n1,3,looks fine\n", {1: 3}),
+        ('step,loss\n1,"2,345"\n2,"2,125"\n', {1: 2.345, 2: 2.125}),
+        (
+            "step\tloss\n500\t2.345\n1,000\t2.25\n1,500\t2.125\n",
+            {500: 2.345, 1000: 2.25, 1500: 2.125},
+        ),
+        ("step\tloss\n1,000\t2.345\n1,500\t2.125\n", {1000: 2.345, 1500: 2.125}),
+        ("step,loss\n1.000,2.345\n2.000,2.125\n", {1: 2.345, 2: 2.125}),
+        ('"","step","loss"\n"1",1,3\n"2",1,NA\n"3",2,2\n', {1: 3, 2: 2}),
+        ("step,loss\n-,nats\n1,3\n", {1: 3}),
+        ("_step,train/global_step,loss\n0,10,3\n1,20,2\n", {10: 3, 20: 2}),
+        ("step,loss\n1,inf\n1,3\n", {1: math.inf}),
     ],
 )
 def test_odd_numbers_and_rows(tmp_path, content, expected):
     assert read(tmp_path, content) == expected
+
+
+def test_a_guessed_decimal_comma_is_named(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        'step,loss,Wall Time\n1,"2,345",1700000000\n2,"2,125",1700000003\n'
+    )
+    _, report = compare(tmp_path / "out", tmp_path / "a.csv", tmp_path / "a.csv")
+    assert "2,345 are ambiguous" in report["warnings"][0]
+    assert points(csv_file.read_csv(tmp_path / "a.csv")[0].wall_time) == {1: 0, 2: 3}
+
+
+def test_blocks_lose_no_row_and_keep_line_numbers(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_file, "_CELLS_IN_A_BLOCK", 10)
+    text = "title\nstep,loss\n" + "".join(f"{step},{step / 8}\n\n" for step in range(50))
+    assert read(tmp_path, text + "50") == {step: step / 8 for step in range(50)}
+    with pytest.raises(Exception, match="line 103: loss is 'x'"):
+        read(tmp_path, text + "50,x\n")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "trainer_state.json", "a.tfevents.1"])
+def test_a_huge_file_is_refused_before_anything_is_read(tmp_path, capsys, name):
+    (tmp_path / "damaged.csv").write_text("nothing")
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(LARGEST_FILE + 2**20)
+    assert compare(tmp_path / "out", tmp_path / "damaged.csv", tmp_path / name)[0] == 2
+    assert "513 MiB, and the limit is 512 MiB" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -125,7 +171,7 @@ def test_odd_numbers_and_rows(tmp_path, content, expected):
         ("metrics.csv", b"step;loss\n1;2.345.678\n2;0,5\n", "line 2: loss is '2.345.678'"),
         ("metrics.csv", b"step,loss\n1,2,5\n", "line 2: 3 cells, for 2 columns"),
         ("metrics.csv", b"step,loss\n1.5,2\n", "not a step number"),
-        ("metrics.csv", b"step,loss\n99,2\n", "no common step"),
+        ("metrics.csv", b"step,loss\n" + b"1,2\n" * 300 + b"1,2,3,4,5\n", "line 302"),
         ("metrics.csv", None, "never took a step"),
         ("summary.json", b"{", "summary.json is damaged"),
         ("summary.json", b"7", "summary.json is damaged"),
@@ -169,4 +215,4 @@ def test_the_program_runs_without_torch(tmp_path):
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Verdict: undecidable")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "matplotlib" in imported
-    assert not imported & {"torch", "lightning", "hydra"}
+    assert not imported & {"torch", "lightning", "hydra", "transformers"}

@@ -10,7 +10,7 @@ from matplotlib.image import imread
 from matplotlib.text import Text
 
 from fusezoo.compare.cli import main
-from tests.compare.folders import GRADIENTS, losses, write_run
+from tests.compare.folders import GRADIENTS, losses, write_run, write_table
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -60,6 +60,8 @@ def test_all_four_reports(tmp_path, draw, capsys):
     assert list(panels["time"].lines[1].get_xdata()) == [step / 10 for step in range(1, 21)]
     differences = [b - a for a, b in zip(losses(), curve, strict=True)]
     assert list(panels["differences"].lines[0].get_ydata()) == differences
+    for bars in ("throughput", "memory"):
+        assert [label.get_text() for label in panels[bars].get_yticklabels()] == ["a", "b"]
 
     out = tmp_path / "comparison"
     assert imread(out / "compare.png").std() > 0
@@ -74,12 +76,13 @@ def test_all_four_reports(tmp_path, draw, capsys):
             assert fact in report
 
 
-def test_names_and_values_stay_text(tmp_path, draw, capsys):
+@pytest.mark.parametrize("options", [[], ["--rank"]])
+def test_names_and_values_stay_text(tmp_path, draw, capsys, options):
     names = ["<img src=x onerror=alert(1)>", "_$\\frac{$ & 実験"]
     value = "</td><script>alert(1)</script>"
     runs = [write_run(tmp_path / name, config={"note": value + name}) for name in names]
     runs.append(write_run(tmp_path / "c\x1b[2J", summary={"throughput_unit": "$\\oops$"}))
-    figure = draw(*runs)
+    figure = draw(*runs, *options)
     page = Page(tmp_path / "comparison/compare.html")
     assert "script" not in page.tags
     assert len(page.links) == 1
@@ -103,3 +106,24 @@ def test_draws_degenerate_curves(tmp_path, draw, curve):
         "step,loss\n" + "".join(f"{i},{x}\n" for i, x in enumerate(curve))
     )
     assert "loss by step" in texts(draw(tmp_path / "a.csv", tmp_path / "a.csv"))
+
+
+def test_a_long_curve_is_thinned_and_keeps_its_spikes(tmp_path, draw):
+    curve = losses(steps=20_000)
+    curve[12_345] = 50.0
+    path = write_table(tmp_path / "a.csv", loss=curve)
+    x, y = draw(path, path).axes[0].lines[0].get_data()
+    assert len(x) < 5000
+    assert (x[y.argmax()], y.max(), y.min(), x[-1]) == (12_346, 50, min(curve), 20_000)
+
+
+def test_a_ranking_has_a_named_bar_for_each_run(tmp_path, draw):
+    for lr, final in [(0.1, 3.0), (0.2, 2.0), (0.3, math.nan)]:
+        write_run(tmp_path / "sweep" / str(lr), val_loss=final, config={"lr": lr})
+    (bars,) = (a for a in draw(tmp_path / "sweep", "--rank").axes if a.get_label() == "ranking")
+    assert [label.get_text() for label in bars.get_yticklabels()] == ["lr=0.2", "lr=0.1", "lr=0.3"]
+    assert [bar.get_width() for bar in bars.patches] == [2, 3, 0]
+    assert (
+        "Best: lr=0.2 (0.2), with val_loss 2.0000"
+        in Page(tmp_path / "comparison/compare.html").text
+    )

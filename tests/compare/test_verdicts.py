@@ -1,11 +1,20 @@
+import itertools
 import math
 import random
+import re
 
 import pytest
 
 from fusezoo.compare.judge.seed_band import seed_band
-from fusezoo.compare.readers.runs import Run
-from tests.compare.folders import GRADIENTS, STEPS, compare, findings, losses, write_run
+from tests.compare.folders import (
+    GRADIENTS,
+    STEPS,
+    compare,
+    findings,
+    losses,
+    write_run,
+    write_table,
+)
 
 FUSED = {"layers": "fused"}
 
@@ -181,6 +190,9 @@ def test_two_unpaired_runs_are_undecidable(against_stock, settings, reason):
     status, report = against_stock(**settings)
     assert (status, report["verdict"]) == (1, "undecidable")
     assert f"not paired: {reason}" in findings(report)
+    (entry,) = report["comparisons"]
+    assert ("dropout" if "masks" in settings else "seed") in entry["likely_cause"]
+    assert "fusezoo-train --multirun" in entry["next_command"]
 
 
 @pytest.mark.parametrize(("shift", "verdict"), [(0, "agree"), (1, "disagree"), (-1, "disagree")])
@@ -199,12 +211,11 @@ def test_copies_of_one_seed_make_no_band(tmp_path):
 
 
 @pytest.mark.parametrize("count", [3, 5, 10])
-def test_the_band_holds_99_seeds_in_100(tmp_path, count):
+def test_the_band_holds_99_seeds_in_100(count):
     noise, outside = random.Random(0), 0
     for _ in range(2000):
-        run, *seeds = (Run(tmp_path, "loss", {1: noise.gauss(2, 0.1)}) for _ in range(count + 1))
-        band = seed_band(seeds, run, rounding=0)
-        outside += not band.low <= band.value <= band.high
+        values = [noise.gauss(2, 0.1) for _ in range(count + 1)]
+        outside += not seed_band("loss", values, "run", rounding=0).holds
     assert 8 <= outside <= 35
 
 
@@ -237,3 +248,111 @@ def test_monte_carlo_runs_are_judged_by_their_energy(against_stock, energy, stat
 def test_says_when_fused_layers_ran_no_kernel(against_stock):
     _, report = against_stock(summary={"backend": "reference", "kernel_calls": {}})
     assert report["warnings"] == ["fused asked for fused layers, but no compiled kernel ran"]
+
+
+def spoiled(value, step=7, curve=None):
+    curve = list(curve or losses())
+    curve[step - 1] = value
+    return curve
+
+
+@pytest.fixture
+def tables(tmp_path):
+    def run(a, b, *options):
+        files = write_table(tmp_path / "a.csv", **a), write_table(tmp_path / "b.csv", **b)
+        return compare(tmp_path / "out", *files, *options)[1]
+
+    return run
+
+
+@pytest.mark.parametrize("wrong", ["d_loss", "g_loss", "val_loss"])
+@pytest.mark.parametrize("value", [math.nan, 9.0, None])
+def test_every_loss_is_judged_in_any_order(tables, wrong, value):
+    good = {"d_loss": losses(), "g_loss": losses(1), "val_loss": losses(2)}
+    bad = good | {wrong: spoiled(value, curve=good[wrong])}
+    reports = [tables(good, dict(order)) for order in itertools.permutations(bad.items())]
+    assert all(report == reports[0] for report in reports)
+    assert reports[0]["verdict"] == "disagree"
+    assert re.search(f"{wrong} .* at step 7", findings(reports[0]))
+
+
+@pytest.mark.parametrize("options", [[], ["--metric", "loss"]])
+def test_a_nan_counts_in_a_loss_that_is_not_compared(tables, options):
+    report = tables({"loss": losses()}, {"loss": losses(), "kl_loss": spoiled(math.nan)}, *options)
+    assert report["verdict"] == "disagree"
+
+
+def test_columns_about_a_loss_are_no_losses(tables):
+    about = {"loss_scale": losses(1), "best_val_loss": spoiled(math.inf), "loss_fn": ["ce"] * STEPS}
+    assert (
+        tables({"loss": losses(), "loss_scale": losses()}, {"loss": losses(), **about})["verdict"]
+        == "agree"
+    )
+
+
+def test_sound_losses_do_not_make_a_lasting_difference_a_burst(tables):
+    good = {name: losses(steps=100) for name in ("a_loss", "b_loss", "c_loss", "d_loss")}
+    off = [loss + 0.1 * (20 < step < 60) for step, loss in enumerate(losses(steps=100))]
+    assert tables(good, good | {"c_loss": off}, "--precision", "bf16")["verdict"] == "disagree"
+
+
+@pytest.mark.parametrize("nan", [math.nan, None], ids=["spelled", "empty"])
+def test_the_trainers_history_is_judged_by_its_steps_and_not_its_mean(tables, nan):
+    mean = {"train_loss": [None] * (STEPS - 1) + [2.5]}
+    good = mean | {"loss": losses()}
+    assert tables(good, mean | {"loss": spoiled(nan)})["verdict"] == "disagree"
+    assert f"over {STEPS} steps" in findings(tables(good, good))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "cause"),
+    [
+        ({"loss": [None] * 19 + [2.5]}, None, "too seldom"),
+        ({"loss": [None] * 19 + [2.5]}, {"loss": [None] * 19 + [9.5]}, "too seldom"),
+        (
+            {"loss": losses()},
+            {"loss": [x if i % 10 == 9 else None for i, x in enumerate(losses())]},
+            "too seldom",
+        ),
+        ({"loss": [2.5, None, None] * 6}, {"loss": [None, None, 2.5] * 6}, "different steps"),
+        ({"a_loss": losses(), "b_loss": losses()}, {"c_loss": losses()}, "different names"),
+        ({"loss": losses()[:10] + [0.0] * 10}, None, "NaN"),
+        ({"loss": losses()[:10] + [None] * 10}, None, "NaN"),
+        ({"loss": losses()}, {"loss": shifted(4.5e-3)}, "16-bit"),
+        ({"loss": losses()}, {"loss": shifted(0.5)}, "seed"),
+    ],
+)
+def test_undecidable_names_a_cause_and_a_command(tables, tmp_path, a, b, cause):
+    report = tables(a, b or a)
+    (entry,) = report["comparisons"]
+    assert report["verdict"] == "undecidable"
+    assert cause in entry["likely_cause"]
+    assert f"fusezoo-compare {tmp_path / 'a.csv'} {tmp_path / 'b.csv'}" in entry["next_command"]
+    assert entry["next_command"] in findings(report)
+
+
+def test_precision_comes_from_the_run_or_else_the_flag(tables, against_stock):
+    report = tables({"loss": losses()}, {"loss": shifted(4.5e-3)}, "--precision", "bf16-mixed")
+    assert report["verdict"] == "agree"
+    status, report = against_stock(shifted(4.5e-3), "--precision", "bf16")
+    assert status == 1
+    assert "--precision is not used" in report["warnings"][0]
+
+
+def test_four_decimals_may_round_apart(tables):
+    a, b = ([round(loss, 4) for loss in curve] for curve in (losses(), shifted(3e-5)))
+    assert a != b
+    assert tables({"loss": a}, {"loss": b})["verdict"] == "agree"
+
+
+def test_the_first_of_the_seeds_is_judged_too(tmp_path):
+    for seed in range(4):
+        write_run(tmp_path / "sweep" / str(seed), shifted(2 * (seed == 0), seed=seed), seed=seed)
+    assert compare(tmp_path / "out", tmp_path / "sweep")[1]["verdict"] == "disagree"
+
+
+def test_every_loss_is_held_to_the_seeds(tmp_path, seeds):
+    run = write_run(tmp_path / "fused", shifted(1, seed=9), seed=9, val_loss=2.05, config=FUSED)
+    _, report = compare(tmp_path / "out", seeds, run)
+    assert report["verdict"] == "disagree"
+    assert "val_loss at step 20 is 2.05, inside" in findings(report)

@@ -1,7 +1,4 @@
-"""Digests of batches and masks, and summaries of tensors: what a recorder stores of a step.
-
-This is the one part of `compare` that imports torch.
-"""
+"""Digests of batches and masks, and summaries of tensors: what a recorder stores of a step."""
 
 import functools
 import hashlib
@@ -24,21 +21,21 @@ def digest(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:_DIGEST_BYTES], "little")
 
 
-def _tensors_in(batch: Any) -> Iterator[torch.Tensor]:
+def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
     if isinstance(batch, torch.Tensor):
         yield batch
     elif isinstance(batch, Mapping | list | tuple):
         for item in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _tensors_in(item)
+            yield from tensors_in(item)
 
 
 def row_digests(batch: Any) -> list[int]:
     """One digest for each example, over its row in every tensor of the batch."""
     rows: dict[int, bytes] = {}
-    for tensor in _tensors_in(batch):
+    for tensor in tensors_in(batch):
         if tensor.ndim == 0 or tensor.numel() == 0:
             continue
-        raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        raw = tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy()
         for index, row in enumerate(raw.reshape(len(tensor), -1)):
             rows[index] = rows.get(index, b"") + row.tobytes()
     return [digest(row) for row in rows.values()]
@@ -67,7 +64,8 @@ def _projection_matrix() -> torch.Tensor:
 def _summarize(tensor: torch.Tensor, scale: float) -> list[float] | None:
     if hasattr(tensor, "full_tensor"):  # A DTensor: every rank takes part in the gather.
         tensor = tensor.full_tensor()
-    flat = tensor.to_dense().reshape(-1).cpu()
+    tensor = tensor.to_dense()
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).cpu()
     folded = torch.zeros(_PERIOD, dtype=torch.float64)
     squares = 0.0
     for chunk in flat.split(256 * _PERIOD):
