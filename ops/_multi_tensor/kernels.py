@@ -6,7 +6,6 @@ take: a second device, a layout or dtype that does not match, or overlapping mem
 """
 
 from collections.abc import Callable, Sequence
-from types import NoneType
 
 import torch
 from torch import Tensor
@@ -14,6 +13,8 @@ from torch.autograd.graph import increment_version
 
 from fusezoo.ops._core.paths import use_kernel
 from fusezoo.ops._multi_tensor.batch import Batch, Step
+
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
 def _define(name: str, arguments: str) -> Callable[..., bool]:
@@ -41,9 +42,8 @@ def define_update(name: str, settings: str) -> Callable[..., bool]:
 
 
 def _use_kernel(tensors: Sequence[Tensor]) -> bool:
-    by_type: dict[type, Tensor] = dict(zip(map(type, tensors), tensors, strict=True))
-    # Setting a velocity to None is how users of SGD reset it.
-    return bool(tensors) and NoneType not in by_type and use_kernel(tensors[0], *by_type.values())
+    # State may be anything: setting a velocity to None is how users of SGD reset it.
+    return bool(tensors) and use_kernel(tensors[0]) and _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def try_update_(batch: Batch, step: Step) -> bool:
