@@ -5,16 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
-from fusezoo.ops import _matmul
 from fusezoo.ops._core import native
 
 OURS = "fusezoo"
-FUSION_ALONE = "without oneDNN"
 ROWS = 2048
 WIDTHS = (128, 333, 768, 1024, 2047, 4096)
 QUICK_WIDTHS = (768,)
@@ -49,12 +46,6 @@ def require_kernels() -> Iterator[None]:
     yield
     if not native.kernel_calls() - before:
         raise AssertionError("no kernel ran: `fusezoo-doctor` says why")
-
-
-def fusion_alone(step: Callable[[], object]) -> dict[str, Callable[[], object]]:
-    """Where fused blocks also change the library for matrix products, the step without that."""
-    without = mock.patch.object(_matmul, "IS_FASTER", False)(step)
-    return {FUSION_ALONE: without} if _matmul.IS_FASTER else {}
 
 
 def forward_backward(

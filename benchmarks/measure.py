@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.case import FUSION_ALONE, OURS, Case
+from benchmarks.case import OURS, Case
 from benchmarks.timing import Timing, interleaved
 
 LIMIT = "limit"
@@ -35,7 +35,6 @@ class Summary:
     worst: float
     floor: float
     limit: float | None
-    fusion_alone: float | None
 
     @property
     def met(self) -> bool:
@@ -70,11 +69,8 @@ def summarize(results: Iterable[Result]) -> list[Summary]:
 
 
 def _summary(members: list[Result]) -> Summary:
-    def mean_of(name: str) -> float | None:
-        timed = [member.ratio(name) for member in members if name in member.timings]
-        return statistics.geometric_mean(timed) if timed else None
-
     first, ratios = members[0], [member.ratio() for member in members]
+    limits = [member.ratio(LIMIT) for member in members if LIMIT in member.timings]
+    limit = statistics.geometric_mean(limits) if limits else None
     mean = statistics.geometric_mean(ratios)
-    others = mean_of(LIMIT), mean_of(FUSION_ALONE)
-    return Summary(first.group, first.target, mean, min(ratios), first.floor, *others)
+    return Summary(first.group, first.target, mean, min(ratios), first.floor, limit)

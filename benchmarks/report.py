@@ -21,10 +21,9 @@ def summary_table(summaries: Sequence[Summary]) -> str:
     lines = [f"{'against the faster peer':<34}{'mean':>7}{'worst':>8}{'target':>8}{'limit':>8}"]
     for row in summaries:
         limit = f"{row.limit:.2f}x" if row.limit else ""
-        alone = f"; fusion alone gives {row.fusion_alone:.2f}x" if row.fusion_alone else ""
         lines.append(
             f"{row.group:<34}{row.mean:6.2f}x{row.worst:7.2f}x{row.target:7.2f}x{limit:>8}"
-            f"  {'met' if row.met else 'MISSED'}{alone}"
+            f"  {'met' if row.met else 'MISSED'}"
         )
     return "\n".join(lines)
 

@@ -1,13 +1,11 @@
 """The default recipe's whole training step, without Lightning's loop and logging around it."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from benchmarks.case import OURS, Case, Contest, fusion_alone, require_kernels
 from fusezoo.recipes.gpt.model import next_token_loss
 from fusezoo.recipes.gpt.recipe import LanguageModel
 from fusezoo.recipes.optimization import Optimization
@@ -36,10 +34,10 @@ def training_step(
 
     def step() -> Tensor:
         loss = next_token_loss(model, next(batches))
-        optimization.optimizer.zero_grad()
         loss.backward()
         optimization.before_update()
         optimization.optimizer.step()
+        optimization.optimizer.zero_grad()
         return loss.detach()
 
     return step
@@ -59,29 +57,3 @@ def saved_bytes(layers: str, *, dropout: float) -> int:
     for parameter in recipe.parameters():
         storages.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values())
-
-
-def _contest(dropout: float, device: torch.device, with_compiled: bool) -> Contest:
-    step = partial(training_step, device=str(device))
-
-    def check() -> None:
-        # Without dropout, whose masks differ.
-        fused, stock = step("fused", "momentum"), step("stock", "sgd")
-        for _ in range(3):
-            with require_kernels():
-                torch.testing.assert_close(fused(), stock(), rtol=0, atol=1e-4)
-
-    runs = {
-        OURS: step("fused", "momentum", dropout=dropout),
-        "stock": step("stock", "sgd", dropout=dropout),
-    }
-    context = fusion_alone(runs[OURS])
-    if with_compiled:
-        torch.compiler.reset()
-        context["stock compiled"] = step("stock", "sgd", dropout=dropout, compile=True)
-    return Contest(runs, check, context=context)
-
-
-def cases(device: torch.device, quick: bool) -> Iterator[Case]:
-    for group, dropout, target in (("GPT step", 0.0, 1.07), ("GPT step, dropout", 0.1, 1.15)):
-        yield Case(group, "default recipe", target, partial(_contest, dropout, device, not quick))

@@ -2,13 +2,18 @@
 
 import ctypes
 import gc
+import platform
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+
+from fusezoo.ops._core import native
 
 _SHORTEST_SAMPLE = 2e-3  # seconds
 _LEAST_ROUNDS = 9
@@ -20,6 +25,13 @@ _CACHE_BOUND = 30e-3
 class Timing:
     median: float  # seconds a call
     spread: float  # the interquartile range, as a share of the median
+
+
+def describe_setting(threads: int) -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    processor = name[1] if name else platform.machine()
+    return f"{processor}, {native.backend()}, {threads} threads, torch {torch.__version__}"
 
 
 def keep_freed_memory() -> bool:

@@ -106,8 +106,9 @@ def _speed(path: Path) -> Iterator[str]:
     yield _LEGEND.format(first["copy_bandwidth"] / 1e9)
     yield f"**{sum(bool(row[-1]) for row in rows)} of {len(rows)} cases are weak.**\n"
     yield from _table(["Op", "Input", "Kernels, µs", "Call, µs", "Of copy", "Peers", "Weak"], rows)
-    yield "Whole steps under bfloat16 autocast, with torch's fused AdamW. The peak is what a step"
-    yield "allocates beyond weights and optimizer state.\n"
+    yield "Whole steps under bfloat16 autocast, stock with torch's fused AdamW, and"
+    yield "`swap(loss=True)` with MergedAdamW. The peak is what a step allocates"
+    yield "beyond weights and optimizer state.\n"
     yield from _table(
         ["Model", "Stock, ms", "Swapped, ms", "Gain", "Stock's peak, GiB", "Swapped, GiB"],
         (_step_row(record) for record in measured if record["group"] == WHOLE_STEP),

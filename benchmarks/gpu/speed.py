@@ -28,8 +28,8 @@ from fusezoo import ops, optim
 
 Record = dict[str, Any]
 
-# Their models are sized for a CPU, and steps.py takes their place.
-_CPU_SUITES = ("step", "swap")
+# On a GPU, products stay with torch.
+_CPU_SUITES = ("linear",)
 
 
 def _large_optimizer_cases(device: torch.device) -> Iterator[Case]:

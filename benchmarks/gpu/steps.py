@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from benchmarks.case import OURS, Case, Contest, require_kernels
 from benchmarks.gpu.report import WHOLE_STEP
 from fusezoo.layers import swap
+from fusezoo.optim import MergedAdamW
 
 Loss = Callable[[nn.Module], Tensor]
 Builder = Callable[[int, int, int], tuple[nn.Module, Loss]]  # of layers, batch and length
@@ -47,9 +48,9 @@ _MODELS: dict[str, tuple[Builder, int, int, int]] = {
 }
 
 
-def _stepper(model: nn.Module, loss_of: Loss) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-
+def _stepper(
+    model: nn.Module, loss_of: Loss, optimizer: torch.optim.Optimizer
+) -> Callable[[], None]:
     def step() -> None:
         loss_of(model).backward()
         optimizer.step()
@@ -62,7 +63,7 @@ def _contest(build: Callable[[], tuple[nn.Module, Loss]], device: torch.device) 
     with device:
         stock, plain_loss_of = build()
     swapped = copy.deepcopy(stock)
-    swap(swapped)
+    swap(swapped, loss=True)
     loss_of = torch.autocast(device.type, torch.bfloat16)(plain_loss_of)
 
     def check() -> None:
@@ -73,7 +74,11 @@ def _contest(build: Callable[[], tuple[nn.Module, Loss]], device: torch.device) 
         swapped.train()
         stock.train()
 
-    return Contest({OURS: _stepper(swapped, loss_of), "eager": _stepper(stock, loss_of)}, check)
+    runs = {
+        OURS: _stepper(swapped, loss_of, MergedAdamW(swapped.parameters(), 1e-5)),
+        "eager": _stepper(stock, loss_of, torch.optim.AdamW(stock.parameters(), 1e-5, fused=True)),
+    }
+    return Contest(runs, check)
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:

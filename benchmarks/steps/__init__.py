@@ -1,0 +1,1 @@
+"""Whole training steps: a swapped model against stock, eager and compiled."""
