@@ -13,7 +13,15 @@ SILU, GELU, GELU_TANH = range(3)
 _SATURATED = 750.0
 
 
-def gated(gate: Tensor, up: Tensor, activation: int) -> Tensor:
+def halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Without `up`, each row of `gate` holds the gate and then up."""
+    if up is None:
+        gate, up = gate.chunk(2, -1)
+    return gate, up
+
+
+def gated(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+    gate, up = halves(gate, up)
     # In float32, the activation may underflow and dy * up overflow where the results do not.
     # Exported graphs and MPS have to do without float64.
     narrow = gate.dtype == torch.float16 or gate.is_mps or is_exporting()

@@ -11,6 +11,10 @@ def _matrices(rows):
     return rows.flatten()[: rows.numel() // 25 * 25].view(-1, 5, 5)
 
 
+def _table(parameter):
+    return parameter.detach()[: len(parameter) // 2].sin()
+
+
 # Each takes (rows, weight, bias).
 FORWARDS = {
     "layer_norm": lambda x, w, b: ops.layer_norm(x, x.shape[-1], w, b),
@@ -18,6 +22,9 @@ FORWARDS = {
     "residual_bias": lambda x, w, b: ops.residual_bias(x, x, b, alpha=0.5),
     "residual_norm": lambda x, w, b: ops.residual_norm(x, x, b, w, b)[0],
     "bias_gelu": lambda x, w, b: ops.bias_gelu(x, b),
+    "swiglu": lambda x, w, b: ops.swiglu(x, x.detach()),
+    "geglu": lambda x, w, b: ops.geglu(x, x.detach()),
+    "rotary": lambda x, w, b: ops.rotary(x, _table(w), _table(b)),
     "det": lambda x, w, b: det(_matrices(x * w)),
     "slogdet": lambda x, w, b: slogdet(_matrices(x * w)).logabsdet,
 }
@@ -48,6 +55,8 @@ class Step:
         self._optimizer.zero_grad()
         output = self._forward(self.input, *self._params)
         output.backward(output.detach().tanh())
+        if all(param.grad is None for param in self._params):  # the op has no parameter
+            self._params[0].grad = self.input.grad[0].clone()
         self._optimizer.step()
         return [output.detach(), self.input.grad, *(param.detach() for param in self._params)]
 
