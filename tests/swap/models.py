@@ -36,6 +36,20 @@ ARCHITECTURES = {
 }
 NAMES = [*ARCHITECTURES, "encoder", "pre-norm-encoder", "decoder"]
 
+_GROUPED = {**_DECODER, "num_key_value_heads": 1, "pad_token_id": 0, "eos_token_id": None}
+_RELATIVES = {
+    **{name.lower(): (f"{name}ForCausalLM", _GROUPED) for name in ("Mistral", "Qwen2", "Qwen3")},
+    **{name.lower(): (f"{name}ForCausalLM", _GROUPED) for name in ("Gemma2", "Olmo2")},
+    "granite": ("GraniteForCausalLM", {**_GROUPED, "residual_multiplier": 0.3}),
+    "phi3": ("Phi3ForCausalLM", {**_GROUPED, "partial_rotary_factor": 0.75}),
+    "gated-t5": (
+        ARCHITECTURES["t5"][0],
+        ARCHITECTURES["t5"][1] | {"feed_forward_proj": "gated-gelu"},
+    ),
+}
+FAMILY = ["llama", "gemma", *_RELATIVES]
+ARCHITECTURES |= _RELATIVES
+
 
 def build(name, **overrides):
     """A model in eval mode, and keyword arguments for it."""

@@ -14,15 +14,15 @@ from tests.swap.models import (
     twins,
 )
 
-# Forward kernels of the two-layer models in eval mode.
+# Forward kernels of the two-layer models in eval mode. The rotation's also runs in backward.
 KERNELS = {
     "gpt2": {"norm": 3, "residual_norm": 2, "bias_gelu": 2},
     "bert": {"norm": 2, "residual_norm": 4, "bias_gelu": 3},
     "roberta": {"norm": 2, "residual_norm": 4, "bias_gelu": 2},
     "vit": {"norm": 3, "residual_norm": 2, "bias_gelu": 2},
     "t5": {"norm": 12},
-    "llama": {"norm": 5},
-    "gemma": {"norm": 5, "bias_gelu": 2},
+    "llama": {"norm": 3, "residual_norm": 2, "gate": 2, "rotary": 8},
+    "gemma": {"norm": 3, "residual_norm": 2, "gate": 2, "rotary": 8},
     "encoder": {"residual_norm": 4, "bias_gelu": 2},
     "pre-norm-encoder": {"norm": 2, "residual_norm": 2, "bias_gelu": 2},
     "decoder": {"residual_norm": 6},
@@ -33,7 +33,7 @@ KERNELS = {
 def test_outputs_and_gradients_match_float64(name):
     stock, inputs = build(name)
     swapped = copy.deepcopy(stock)
-    assert len(swap(swapped).skipped) == {"llama": 4, "gemma": 4, "roberta": 1}.get(name, 0)
+    assert len(swap(swapped).skipped) == (name == "roberta")
     with kernels_run() as kernels:
         assert_matches_float64(swapped, stock, inputs)
     assert kernels == KERNELS[name]

@@ -21,10 +21,11 @@ from tests.swap.models import (
 
 
 def test_llamas_blocks_are_listed():
-    skipped = swap(build("llama")[0]).skipped
-    assert list(skipped) == [f"model.layers.{i}{part}" for i in range(2) for part in ("", ".mlp")]
-    assert "not with LlamaRMSNorm" in skipped["model.layers.0"]
-    assert "gate with SiLU" in skipped["model.layers.0.mlp"]
+    report = swap(build("llama")[0])
+    assert not report.skipped
+    assert report.swapped["model.layers.0"] == "residual + rms_norm"
+    assert report.swapped["model.layers.0.self_attn"].startswith("rotary")
+    assert report.swapped["model.layers.0.mlp"] == "swiglu, recomputed for down_proj in backward"
 
 
 def test_what_lora_and_hooks_hold_back_is_listed():
@@ -44,8 +45,8 @@ def test_what_lora_and_hooks_hold_back_is_listed():
     ("name", "options", "path", "reason"),
     [
         ("bert", {"hidden_act": "silu"}, "bert.encoder.layer.0.intermediate", "SiLU"),
-        ("gemma", {}, "model.layers.0.mlp", "gate with GELUTanh"),
-        ("t5", {"feed_forward_proj": "gated-gelu"}, "encoder.block.0.layer.1.DenseReluDense", ""),
+        ("llama", {"hidden_act": "quick_gelu"}, "model.layers.0.mlp", "not a plain SiLU or GELU"),
+        ("olmo2", {}, "model.layers.0", "its norms come before its residual sums"),
     ],
 )
 def test_other_mlps_are_listed(name, options, path, reason):

@@ -1,7 +1,8 @@
 """Joins neighbouring layers of a block into one kernel, whatever the block's class.
 
 `tracer` reads the block's forward as a list of steps, `patterns` replaces runs of steps by calls
-of `joins`, `program` writes the new forward, and `probe` compares it with the old one.
+of `joins` and `gates` by calls of `gating`, `program` writes the new forward, and `probe` compares
+it with the old one.
 """
 
 from fusezoo.layers._swap.blocks.joins import Transparent

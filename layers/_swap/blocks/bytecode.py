@@ -4,6 +4,7 @@ Whatever is not known here is refused, so a new Python costs a fusion and never 
 """
 
 import dis
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,6 +51,14 @@ def require_traceable(code: CodeType) -> None:
         for pattern, reason in _UNTRACEABLE.items():
             if pattern.match(operation):
                 raise unknown_block(f"its forward {reason}")
+
+
+@functools.cache
+def multiplies(code: CodeType) -> bool:
+    return "mul" in code.co_names or any(
+        instruction.argrepr in ("*", "*=") or instruction.opname.endswith("_MULTIPLY")
+        for instruction in dis.get_instructions(code)
+    )
 
 
 def compared_with_none(code: CodeType) -> tuple[set[str], set[str]]:

@@ -15,17 +15,20 @@ from fusezoo import ops
 from fusezoo.layers._replay import as_in_forward
 from fusezoo.layers._stock import original
 from fusezoo.layers._swap.fusion import Method
-from fusezoo.layers._swap.leaves import Gelu, is_ordinary
+from fusezoo.layers._swap.leaves import Gelu, Leaf, Norm, is_ordinary
 from fusezoo.layers.dropout import FusedDropout
 from fusezoo.layers.layer_norm import FusedLayerNorm
+from fusezoo.layers.rms_norm import FusedRMSNorm
 from fusezoo.ops import _matmul
 from fusezoo.ops._core.paths import is_plain, use_kernel
 from fusezoo.ops._core.private import has_hooks
+from fusezoo.ops.reference._precision import compute_dtype, widened
 
 _CALL = nn.Module.__call__
 _GELU = nn.functional.gelu
 _DROPOUT, _FUSED_DROPOUT = original(nn.Dropout), FusedDropout.forward
 _NORM, _FUSED_NORM = original(nn.LayerNorm), FusedLayerNorm.forward
+_RMS_NORM, _FUSED_RMS_NORM = original(nn.RMSNorm), FusedRMSNorm.forward
 # The forward of each linear class, and whether its weight is (in, out).
 _LINEARS: dict[type, tuple[Any, bool]] = {nn.Linear: (original(nn.Linear), False)}
 
@@ -62,9 +65,30 @@ def is_linear(module: Any) -> bool:
     return cls in _LINEARS
 
 
-def gelu_of(module: Any) -> Gelu | None:
+def has_linear(module: Any) -> bool:
+    """True also of a linear layer that LoRA or a quantiser has wrapped or replaced."""
+    return isinstance(module, nn.Module) and any(
+        is_linear(part) or isinstance(part, nn.Linear) or "Linear" in type(part).__name__
+        for part in module.modules()
+    )
+
+
+def _leaf_of(module: Any) -> Leaf | None:
     fusions: Any = getattr(type(module), "_fusezoo_fusions", ())
-    return fusions[0] if len(fusions) == 1 and isinstance(fusions[0], Gelu) else None
+    return fusions[0] if len(fusions) == 1 and isinstance(fusions[0], Leaf) else None
+
+
+def _is_intact(leaf: Any) -> bool:
+    """Whether calling a probed module would compute the formula found, and nothing else."""
+    is_intact = (
+        is_unobserved(leaf, type(leaf)._fusezoo_forward) and leaf._fusezoo_assumptions_hold()
+    )
+    return as_in_forward(is_intact, leaf, "joined")
+
+
+def gelu_of(module: Any) -> Gelu | None:
+    leaf = _leaf_of(module)
+    return leaf if isinstance(leaf, Gelu) else None
 
 
 def is_gelu(function: Any) -> bool:
@@ -79,7 +103,23 @@ def can_join_norm(dropout: Any, norm: Any) -> bool:
     )
 
 
-def _operands(module: Any) -> tuple[Tensor, Tensor | None] | None:
+def is_rms_norm(norm: Any) -> bool:
+    """Whether it is a swapped one, over the last dimension and with no bias."""
+    if type(norm) is FusedRMSNorm:
+        return len(norm.normalized_shape) == 1
+    leaf = _leaf_of(norm)
+    return (
+        isinstance(leaf, Norm) and leaf.formula == "rms" and len(leaf.shape) < 2 and not leaf.bias
+    )
+
+
+def can_skip_dropout(dropout: Any) -> bool:
+    return type(dropout) is FusedDropout and as_in_forward(
+        nn.Dropout.forward is _DROPOUT and is_unobserved(dropout, _FUSED_DROPOUT), dropout, "joined"
+    )
+
+
+def operands_of(module: Any) -> tuple[Tensor, Tensor | None] | None:
     """The `(out, in)` weight and the bias of a linear layer that need not be called."""
     if type(module) not in _LINEARS:
         return None
@@ -95,7 +135,7 @@ def _operands(module: Any) -> tuple[Tensor, Tensor | None] | None:
 
 def _project(module: Any, input: Any) -> tuple[Tensor, Tensor | None]:
     """`module(input)` as a product and a bias that is still to be added, where it can be split."""
-    operands = _operands(module) if is_ordinary(input) else None
+    operands = operands_of(module) if is_ordinary(input) else None
     if operands is None:
         return module(input), None
     weight, bias = operands
@@ -106,26 +146,11 @@ def _add_bias(product: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else product + bias.to(product.dtype)
 
 
-def call(module: Any, input: Any) -> Any:
-    """`module(input)`"""
-    may_suit = _matmul.IS_FASTER and is_ordinary(input) and input.is_cpu
-    operands = _operands(module) if may_suit else None
-    if operands is not None and _matmul.suits(input, *operands):
-        return _matmul.linear(input, *operands)
-    return module(input)
-
-
 def linear_gelu(linear: Any, activation: Any, input: Any) -> Any:
     """`activation(linear(input))`"""
     gelu = gelu_of(activation)
-    if gelu is None:
-        is_joined = activation is _GELU
-    else:
-        is_intact = is_unobserved(activation, type(activation)._fusezoo_forward)
-        is_intact = is_intact and activation._fusezoo_assumptions_hold()
-        is_joined = as_in_forward(is_intact, activation, "joined")
-    if not is_joined:
-        return activation(call(linear, input))
+    if not (activation is _GELU if gelu is None else _is_intact(activation)):
+        return activation(linear(input))
     product, bias = _project(linear, input)
     if gelu is None:
         return ops.bias_gelu(product, bias) if is_ordinary(product) else activation(product)
@@ -150,7 +175,7 @@ def add_norm(
     )
     bias = None
     if linear is not None:
-        input, bias = _project(linear, input) if is_joined else (call(linear, input), None)
+        input, bias = _project(linear, input) if is_joined else (linear(input), None)
     if (
         is_joined
         and is_ordinary(input)
@@ -177,3 +202,54 @@ def add_norm(
     branch = input if dropout is None else dropout(_add_bias(input, bias))
     total = branch + residual if order == 1 else residual + branch
     return norm(total), total
+
+
+def add_rms_norm(dropout: Any, norm: Any, input: Any, residual: Any, order: int) -> tuple[Any, Any]:
+    """As `add_norm`, for an RMS norm and without a linear layer."""
+    settings = None
+    if is_ordinary(input) and is_ordinary(residual) and input.shape == residual.shape:
+        # torch lays a sum out as its first term, and the kernel in rows.
+        is_in_rows = (input if order == 1 else residual).is_contiguous()
+        if is_in_rows and input.dim() and input.device == residual.device:
+            settings = _rms_settings(norm, input, residual)
+    p = 0.0
+    if dropout is not None:
+        is_skipped = settings and input.is_contiguous() and can_skip_dropout(dropout)
+        if not is_skipped or dropout.inplace:
+            return add_rms_norm(None, norm, dropout(input), residual, order)
+        p = dropout.p if dropout.training else 0.0
+    if settings is None:
+        total = input + residual if order == 1 else residual + input
+        return norm(total), total
+    if dropout is None and input.element_size() > residual.element_size():
+        input, residual = residual, input  # the kernel takes a 16-bit term first
+    weight, eps, dtype = settings
+    output, total = ops.residual_norm(input, residual, None, weight, p=p, eps=eps, kind="rms")
+    return output if dtype in (None, output.dtype) else output.to(dtype), total
+
+
+def _rms_settings(norm: Any, *terms: Tensor) -> tuple[Any, float, Any] | None:
+    """The weight, eps and output dtype of a norm that need not be called on the terms' sum."""
+    first, second = terms
+    like = first if first.element_size() > second.element_size() else second
+    if not is_rms_norm(norm) or like.dtype != torch.promote_types(first.dtype, second.dtype):
+        return None
+    if type(norm) is FusedRMSNorm:
+        is_intact = nn.RMSNorm.forward is _RMS_NORM and is_unobserved(norm, _FUSED_RMS_NORM)
+        if (
+            not as_in_forward(is_intact, norm, "joined")
+            or like.shape[-1] != norm.normalized_shape[0]
+        ):
+            return None
+        weight, offset, dtype = norm.weight, norm.weight_offset, None
+        eps = torch.finfo(compute_dtype(like.dtype)).eps if norm.eps is None else norm.eps
+    else:
+        leaf: Any = _leaf_of(norm)
+        tensors = leaf.tensors(norm) if _is_intact(norm) and leaf.covers(like) else None
+        # A norm that widens its output does so before it rounds.
+        if tensors is None or leaf.stock_dtype(norm, like, tensors) != like.dtype:
+            return None
+        weight, offset, eps, dtype = tensors[0], leaf.weight_offset, leaf.eps, like.dtype
+    if not use_kernel(first, second, weight):
+        return None
+    return widened(weight) + offset if offset and weight is not None else weight, eps, dtype

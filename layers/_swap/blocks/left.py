@@ -12,8 +12,10 @@ from typing import Any
 from torch import nn
 
 from fusezoo.layers._swap.blocks import joins
-from fusezoo.layers._swap.blocks.patterns import has_linear, is_applied
-from fusezoo.layers._swap.blocks.tracer import Step, Trace
+from fusezoo.layers._swap.blocks.activations import activation_of_module
+from fusezoo.layers._swap.blocks.bytecode import multiplies
+from fusezoo.layers._swap.blocks.joins import has_linear
+from fusezoo.layers._swap.blocks.steps import Step, Trace, is_applied
 from fusezoo.layers._swap.errors import unknown_block
 from fusezoo.layers._swap.leaves import Norm
 from fusezoo.layers._swap.retype import fusions_of, stock_of
@@ -67,6 +69,12 @@ def _has_activation(module: nn.Module) -> bool:
     return any(named) or any(map(_is_activation, held))
 
 
+def may_have_gate(module: nn.Module) -> bool:
+    """Whatever its parts are called: its forward multiplies."""
+    function = inspect.unwrap(stock_of(module).forward)
+    return inspect.isfunction(function) and multiplies(function.__code__)
+
+
 def why_untried(module: nn.Module) -> str | None:
     """For an MLP whose parts are not its children, so that it does not look like a block."""
     if any(map(has_linear, module.children())):
@@ -94,24 +102,32 @@ def _has_norm_and_branch(module: nn.Module) -> bool:
 
 def why_unjoined(trace: Trace) -> str | None:
     """None if the trace shows that there is nothing to join after all."""
-    origins = {target: step for step in trace.steps for target in step.targets}
-    calls = [step for step in trace.steps if step.callee is not None and step.operands[1:]]
+    steps = trace.paths[0]
+    origins = {target: step for step in steps for target in step.targets}
+    calls = [step for step in steps if step.template.startswith("{}(") and step.operands[1:]]
+    calls = [step for step in calls if step.callee is not None]
     for step in calls:
         origin = origins.get(step.operands[1])
         if origin and _is_activation(step.callee):
-            return _why_not_activation(step, origin, trace)
+            return _why_not_activation(step, origin, steps)
         if origin and origin.template == "{} + {}" and _is_norm(step.callee):
             return _why_not_norm(step.callee, calls)
     # A module that starts with its only norm leaves its sum to the next one.
-    in_place = trace.source.name(operator.iadd) + "({}, {})"
-    has_sum = any(step.template in ("{} + {}", in_place) for step in trace.steps)
+    sums = [step for step in steps if step.template == "{} + {}" or step.callee is operator.iadd]
+    norms = [step for step in calls if _is_norm(step.callee)]
+    terms = {operand for step in sums for operand in step.operands}
+    if norms and all(norm.targets[0] in terms and norm.operands[1] in origins for norm in norms):
+        return "its norms come before its residual sums, and the kernel's comes after"
     has_later_norm = any(_is_norm(step.callee) for step in calls[1:])
-    return _IN_ANOTHER_WAY if (has_sum and has_later_norm) or not calls else None
+    return _IN_ANOTHER_WAY if (sums and has_later_norm) or not calls else None
 
 
-def _why_not_activation(activation: Step, linear: Step, trace: Trace) -> str:
-    if any(s.template == "{} * {}" and activation.targets[0] in s.operands for s in trace.steps):
-        return f"there is no kernel for a gate with {_name(activation.callee)}"
+def _why_not_activation(activation: Step, linear: Step, steps: list[Step]) -> str:
+    if any(s.template == "{} * {}" and activation.targets[0] in s.operands for s in steps):
+        callee = activation.callee
+        if isinstance(callee, nn.Module) and not activation_of_module(callee):
+            return f"its {_name(callee)} is not a plain SiLU or GELU, or works in place"
+        return f"{_IN_ANOTHER_WAY}, which need the product right after the activation"
     if not joins.is_gelu(activation.callee):
         return f"its {_name(activation.callee)} runs no kernel"
     if not (is_applied(linear) and has_linear(linear.callee)):
@@ -124,8 +140,10 @@ def _why_not_activation(activation: Step, linear: Step, trace: Trace) -> str:
 
 
 def _why_not_norm(norm: Any, calls: list[Step]) -> str:
+    if joins.is_rms_norm(norm):
+        return f"{_IN_ANOTHER_WAY}, which need the norm right after the residual sum"
     if not isinstance(norm, nn.LayerNorm):
-        return f"a residual sum is joined only with nn.LayerNorm, not with {_name(norm)}"
+        return f"a residual sum is joined only with nn.LayerNorm or an RMS norm, not {_name(norm)}"
     children = [step.callee for step in calls if isinstance(step.callee, nn.Module)]
     dropouts = [m for child in children for m in child.modules() if isinstance(m, nn.Dropout)]
     if not dropouts:

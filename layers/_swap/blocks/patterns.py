@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
-
 from fusezoo.layers._swap.blocks import joins
 from fusezoo.layers._swap.blocks.attention import match_ending, open_up
-from fusezoo.layers._swap.blocks.tracer import Step, Trace
+from fusezoo.layers._swap.blocks.steps import Step, Trace, call_step, is_applied
 from fusezoo.layers._swap.fusion import Match
+from fusezoo.layers.dropout import FusedDropout
 
 
 @dataclass(frozen=True)
@@ -29,23 +28,10 @@ class Join:
     children: dict[str, Match] = field(default_factory=dict)
 
 
-def has_linear(module: Any) -> bool:
-    """True also of a linear layer that LoRA or a quantiser has wrapped or replaced."""
-    return isinstance(module, nn.Module) and any(
-        joins.is_linear(part) or isinstance(part, nn.Linear) or "Linear" in type(part).__name__
-        for part in module.modules()
-    )
-
-
-def is_applied(step: Step) -> bool:
-    """Whether the step calls a known callable on one argument."""
-    return step.callee is not None and step.template == "{}({})"
-
-
 class _Rewriter:
-    def __init__(self, trace: Trace) -> None:
-        self.name = trace.source.name
-        self.uses = Counter(variable for step in trace.steps for variable in step.reads)
+    def __init__(self, trace: Trace, steps: list[Step]) -> None:
+        self.source = trace.source
+        self.uses = Counter(variable for step in steps for variable in step.reads)
 
     def feeds(self, step: Step, following: Step) -> bool:
         """Whether `following` is applied to the result of `step`, which nothing else reads."""
@@ -53,8 +39,7 @@ class _Rewriter:
         return is_only_use and step.targets == following.operands[1:]
 
     def call(self, targets: tuple[str, ...], function: Any, *operands: Any) -> Step:
-        slots = ", ".join(["{}"] * len(operands))
-        return Step(targets, f"{self.name(function)}({slots})", tuple(map(str, operands)))
+        return call_step(self.source, targets, function, *operands)
 
     def linear_gelu(self, steps: list[Step]) -> Join | None:
         linear, gelu = steps[:2]
@@ -66,13 +51,6 @@ class _Rewriter:
         operands = linear.operands[0], gelu.operands[0], linear.operands[1]
         step = self.call(gelu.targets, joins.linear_gelu, *operands)
         return Join(2, [step], "bias + gelu", (gelu.child,) if gelu.child else (), linear.child)
-
-    def linear(self, steps: list[Step]) -> Join | None:
-        """Not a fusion, but inside a block that has one, products go to the faster library."""
-        step = steps[0]
-        if not (is_applied(step) and step.child and joins.is_linear(step.callee)):
-            return None
-        return Join(1, [self.call(step.targets, joins.call, *step.operands)])
 
     def add_norm(
         self, steps: list[Step], term: str, dropout: Any, *operands: str | None
@@ -97,7 +75,7 @@ class _Rewriter:
         first = steps[0]
         if not (is_applied(first) and first.child):
             return None
-        start = int(self.feeds(first, steps[1]) and has_linear(first.callee))
+        start = int(self.feeds(first, steps[1]) and joins.has_linear(first.callee))
         dropout = steps[start]
         operands = first.operands[0] if start else None, dropout.operands[0], first.operands[1]
         step = self.add_norm(steps[start + 1 :], dropout.targets[0], dropout.callee, *operands)
@@ -141,18 +119,41 @@ class _Rewriter:
             {str(call.child): match},
         )
 
+    def residual_rms_norm(self, steps: list[Step]) -> Join | None:
+        """`rms_norm(x + residual)`, with or without a dropout on `x`."""
+        first = steps[0]
+        drops = is_applied(first) and first.child is not None and type(first.callee) is FusedDropout
+        if len(steps) < 3 + drops:
+            return None
+        total, norm = steps[drops : drops + 2]
+        if not (total.template == "{} + {}" and is_applied(norm) and norm.child):
+            return None
+        if norm.operands[1:] != total.targets or not joins.is_rms_norm(norm.callee):
+            return None
+        dropout, order, (input, residual) = None, 1, total.operands
+        if drops:
+            if first.targets[0] not in total.operands or self.uses[first.targets[0]] != 1:
+                return None
+            order = 1 if total.operands[0] == first.targets[0] else -1
+            (dropout, input), residual = first.operands, total.operands[::order][1]
+        operands = dropout, norm.operands[0], input, residual, order
+        step = self.call((*norm.targets, *total.targets), joins.add_rms_norm, *operands)
+        absorbed = (*[str(first.child)] * drops, norm.child)
+        description = "dropout + " * drops + "residual + rms_norm"
+        return Join(2 + drops, [replace(step, unpacks=True)], description, absorbed)
+
 
 _PATTERNS: list[Callable[[_Rewriter, list[Step]], Join | None]] = [
     _Rewriter.residual_norm,
     _Rewriter.child_residual_norm,
     _Rewriter.linear_gelu,
-    _Rewriter.linear,
+    _Rewriter.residual_rms_norm,
 ]
 
 
-def rewrite(trace: Trace) -> Iterator[Join]:
-    """Joins that cover the trace from start to end. A step with no kernel stands for itself."""
-    rewriter, steps = _Rewriter(trace), trace.steps
+def rewrite(trace: Trace, steps: list[Step]) -> Iterator[Join]:
+    """Joins that cover a path from start to end. A step with no kernel stands for itself."""
+    rewriter = _Rewriter(trace, steps)
     while steps:
         found = (pattern(rewriter, steps) for pattern in _PATTERNS if len(steps) > 1)
         join = next(filter(None, found), Join(1, steps[:1]))

@@ -1,6 +1,7 @@
 """Writes a block's new forward from its steps."""
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -10,7 +11,8 @@ from torch import nn
 from fusezoo.layers._replay import as_in_forward
 from fusezoo.layers._swap.blocks.decorators import layers_of, rewrap
 from fusezoo.layers._swap.blocks.joins import takes_kernels
-from fusezoo.layers._swap.blocks.tracer import Step, Trace
+from fusezoo.layers._swap.blocks.steps import Step, Trace
+from fusezoo.layers._swap.errors import unknown_block
 from fusezoo.layers._swap.fusion import Fusion, Method
 from fusezoo.layers._swap.source import Code
 
@@ -50,8 +52,8 @@ def entry_conditions(trace: Trace) -> list[str]:
     return [*tests, f"{trace.source.name(takes_kernels)}({first})"]
 
 
-def write(trace: Trace, steps: list[Step], own: FunctionType, conditions: list[str]) -> Code:
-    """A function that runs `steps`, and leaves a call to `own` unless the conditions hold."""
+def write(trace: Trace, paths: list[list[Step]], own: FunctionType, conditions: list[str]) -> Code:
+    """A function that runs one of `paths`, or leaves a call to `own` if a condition fails."""
     parameters = [
         parameter.replace(default=parameter.empty, annotation=parameter.empty)
         for parameter in inspect.signature(trace.function, follow_wrapped=False).parameters.values()
@@ -61,13 +63,33 @@ def write(trace: Trace, steps: list[Step], own: FunctionType, conditions: list[s
         arguments = (f"{p}={p}" if p.kind is p.KEYWORD_ONLY else str(p) for p in parameters)
         lines.append(f"if not ({' and '.join(conditions)}):")
         lines.append(f"    return {trace.source.name(own)}({', '.join(arguments)})")
-    *body, result = steps
-    last_use = {name: i for i, step in enumerate(steps) for name in (*step.targets, *step.reads)}
-    for index, step in enumerate(body):
-        lines.append(f"{', '.join(step.targets)}{',' * step.unpacks} = {step.expression}")
-        # Without gradients, nothing else would free a tensor before the block returns.
-        if finished := [n for n in last_use if last_use[n] == index and n[2:].isdigit()]:
-            lines.append(f"del {', '.join(finished)}")
-    lines.append(f"return {result.expression}")
+    lines += _lines(paths)
     text = f"def forward{inspect.Signature(parameters)}:\n" + "".join(f"    {s}\n" for s in lines)
     return trace.source.code(text)
+
+
+def _lines(paths: list[list[Step]]) -> Iterator[str]:
+    """Paths have their steps in common up to a branch."""
+    for index, step in enumerate(paths[0]):
+        if len({(path[index].targets, path[index].expression) for path in paths}) > 1:
+            raise unknown_block("a branch on a dtype lies inside the steps of a kernel")
+        if step.outcome is not None:
+            yes, no = (
+                [path[index + 1 :] for path in paths if path[index].outcome is outcome]
+                for outcome in (True, False)
+            )
+            yield f"if {step.expression}:"
+            yield from (f"    {line}" for line in _lines(yes))
+            yield from _lines(no)
+            return
+        if not step.targets:
+            yield f"return {step.expression}"
+            return
+        yield f"{', '.join(step.targets)}{',' * step.unpacks} = {step.expression}"
+        # Without gradients, nothing else would free a tensor before the block returns.
+        live = {name for path in paths for later in path[index + 1 :] for name in later.reads}
+        finished = sorted(
+            name for name in {*step.targets, *step.reads} - live if name[2:].isdigit()
+        )
+        if finished:
+            yield f"del {', '.join(finished)}"

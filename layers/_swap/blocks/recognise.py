@@ -1,5 +1,6 @@
 """Decides what becomes of a module that has children, once those are swapped."""
 
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -7,11 +8,18 @@ from torch import nn
 from fusezoo.layers._swap.blocks import encoder_layer, joins
 from fusezoo.layers._swap.blocks.attention import assume_forward
 from fusezoo.layers._swap.blocks.decorators import layers_of
-from fusezoo.layers._swap.blocks.left import looks_like_block, why_unjoined, why_untried
+from fusezoo.layers._swap.blocks.gates import Gate, rewrite_gates
+from fusezoo.layers._swap.blocks.left import (
+    looks_like_block,
+    may_have_gate,
+    why_unjoined,
+    why_untried,
+)
 from fusezoo.layers._swap.blocks.patterns import Join, rewrite
 from fusezoo.layers._swap.blocks.probe import confirm
 from fusezoo.layers._swap.blocks.program import Block, entry_conditions, function_of, write
-from fusezoo.layers._swap.blocks.tracer import Trace, trace
+from fusezoo.layers._swap.blocks.steps import Trace
+from fusezoo.layers._swap.blocks.tracer import trace
 from fusezoo.layers._swap.errors import UnsuitableError
 from fusezoo.layers._swap.fusion import Match
 from fusezoo.layers._swap.retype import require_free, stock_of
@@ -22,6 +30,10 @@ def match_block(block: nn.Module) -> Match | None:
     try:
         if looks_like_block(block):
             return _match(block)
+        # One that turns out to have no gate gets no line in the report.
+        with suppress(UnsuitableError):
+            if may_have_gate(block) and (match := _match(block, needs_gate=True)):
+                return match
         if reason := why_untried(block):
             raise UnsuitableError(reason)
         return None
@@ -31,7 +43,7 @@ def match_block(block: nn.Module) -> Match | None:
         raise UnsuitableError(f"reading it raised {type(error).__name__}: {error}") from error
 
 
-def _match(block: nn.Module) -> Match | None:
+def _match(block: nn.Module, needs_gate: bool = False) -> Match | None:
     if isinstance(block, nn.Sequential):
         raise UnsuitableError("the layers of an nn.Sequential are fused one by one")
     require_free(block)
@@ -41,15 +53,22 @@ def _match(block: nn.Module) -> Match | None:
         encoder_layer.require_torchs_own(stock)
     function: Any = encoder_layer.restated if is_encoder_layer else own
     traced = trace(block, function)
-    parts = list(rewrite(traced))
-    kernels = [join for join in parts if join.description]
+    paths, kernels, gates = [], [], []
+    for traced_steps in traced.paths:
+        steps, found_gates = rewrite_gates(traced, traced_steps)
+        parts = list(rewrite(traced, steps))
+        paths.append([step for join in parts for step in join.steps])
+        kernels += [join for join in parts if join.description]
+        gates += found_gates
+    if needs_gate and not gates:
+        return None
+    kernels += [_as_join(block, gate) for gate in gates]
     if not kernels:
         if reason := why_unjoined(traced):
             raise UnsuitableError(reason)
         return None
 
-    steps = [step for join in parts for step in join.steps]
-    new = function_of(write(traced, steps, own, []), own)
+    new = function_of(write(traced, paths, own, []), own)
     confirm(block, traced, own, new, **{"training": True} if is_encoder_layer else {})
     conditions = entry_conditions(traced)
     notes = [*_limits(block, traced), *(note for join in kernels for note in _notes(block, join))]
@@ -60,11 +79,18 @@ def _match(block: nn.Module) -> Match | None:
     found = sorted({join.description for join in kernels})
     descriptions = ", ".join(text for text in found if f"bias + {text}" not in found)
     return Match(
-        (Block(write(traced, steps, own, conditions), traced.source.assumptions()),),
+        (Block(write(traced, paths, own, conditions), traced.source.assumptions()),),
         "; ".join([descriptions, *dict.fromkeys(notes)]),
         tuple(path for join in kernels for path in join.absorbed),
         {name: match for join in kernels for name, match in join.children.items()},
     )
+
+
+def _as_join(block: nn.Module, gate: Gate) -> Join:
+    description, linear = gate.description, getattr(block, gate.linear or "", None)
+    if joins.is_linear(linear):
+        description += f", recomputed for {gate.linear} in backward"
+    return Join(0, [], description, gate.absorbed)
 
 
 def _limits(block: nn.Module, traced: Trace) -> list[str]:
@@ -72,7 +98,7 @@ def _limits(block: nn.Module, traced: Trace) -> list[str]:
     notes = []
     if traced.training is not None:
         notes.append(f"only in {'training' if traced.training else 'eval'} mode")
-    called = {step.child for step in traced.steps}
+    called = {step.child for steps in traced.paths for step in steps}
     absent = [name for name, is_none in traced.is_none.items() if is_none]
     if absent and any(name not in called for name, _ in block.named_children()):
         notes.append(f"only without {' or '.join(absent)}")

@@ -83,7 +83,8 @@ def _define(method: str, function: Any, template: str, reflected: bool = False) 
 def _define_in_place(name: str) -> None:
     def apply(self: Symbol, other: Any) -> Any:
         tracer, function = self.symbol_tracer, getattr(operator, name)
-        return tracer.record(tracer.source.name(function) + "({}, {})", self, other)
+        template = tracer.source.name(function) + "({}, {})"
+        return tracer.record(template, self, other, callee=function)
 
     setattr(Symbol, f"__{name}__", apply)
 

@@ -2,12 +2,12 @@
 
 The trace is a list of Python statements that does the same. It reads children and settings anew at
 each call. What had to be settled to get it (a branch on a setting, the block's own methods) becomes
-an assumption, and anything that statements could not repeat ends the trace.
+an assumption. A branch on dtypes is followed both ways, and anything else that statements could not
+repeat ends the trace.
 """
 
 import inspect
-import re
-from dataclasses import dataclass, field
+import operator
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fusezoo.layers._swap.blocks.bytecode import compared_with_none, require_traceable
 from fusezoo.layers._swap.blocks.decorators import copy_of
+from fusezoo.layers._swap.blocks.steps import Step, Trace
 from fusezoo.layers._swap.blocks.symbols import UNKNOWN, Keywords, Symbol
 from fusezoo.layers._swap.errors import UnsuitableError, unknown_block
 from fusezoo.layers._swap.retype import stock_of
@@ -23,65 +24,46 @@ from fusezoo.layers._swap.source import Source, is_constant
 
 # The functions of these modules only compute, so a probe may call them.
 _PURE = {"math", "torch", "torch.functional", "torch.nn.functional", "torch._C._nn"}
-_VARIABLE = re.compile(r"\b_v\d+\b")
-
-
-@dataclass(frozen=True)
-class Step:
-    """The statement `targets = template.format(*operands)`."""
-
-    targets: tuple[str, ...]
-    template: str
-    operands: tuple[str, ...]
-    # For a call of what was known while tracing: the callable, and its name if the block holds it.
-    callee: Any = None
-    child: str | None = None
-    unpacks: bool = False
-
-    @property
-    def expression(self) -> str:
-        return self.template.format(*self.operands)
-
-    @property
-    def reads(self) -> list[str]:
-        return _VARIABLE.findall(self.expression)
-
-
-@dataclass
-class Trace:
-    function: FunctionType
-    source: Source
-    steps: list[Step] = field(default_factory=list)  # the last has no target, and is returned
-    # For each argument on which the forward branches, whether it was traced as None.
-    is_none: dict[str, bool] = field(default_factory=dict)
-    training: bool | None = None  # the mode that was traced, if the forward branches on it
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # those of the block that it reads
+_MOST_PATHS = 8
 
 
 def trace(block: nn.Module, function: FunctionType) -> Trace:
     """`function` is the block's forward, less its decorators."""
-    tracer = Tracer(block, function)
+    found = Trace(block, function, Source((function.__code__.co_varnames or ("self",))[0]))
+    untried: list[list[bool]] = [[]]
     try:
-        tracer.run()
+        while untried:
+            if len(found.paths) == _MOST_PATHS:
+                raise TypeError("it has too many branches on dtypes")
+            chosen = untried.pop()
+            found.paths.append(Tracer(found, chosen).run())
+            taken = [step.outcome for step in found.paths[-1] if step.outcome is not None]
+            untried += [[*taken[:index], True] for index in range(len(chosen), len(taken))]
     except UnsuitableError:
         raise
     except NameError as error:
         raise unknown_block(f"its forward also uses {error.name}") from error
     except Exception as error:
         raise unknown_block(str(error)) from error
-    return tracer.trace
+    return found
 
 
 class Tracer:
-    def __init__(self, block: nn.Module, function: FunctionType) -> None:
-        self.block = block
-        self.source = Source((function.__code__.co_varnames or ("self",))[0])
-        self.trace = Trace(function, self.source)
-        self.self = Symbol(self, self.source.root, block)
+    """Follows one path: at branches that are left to the call, the `chosen` ways and then False."""
+
+    def __init__(self, trace: Trace, chosen: list[bool]) -> None:
+        self.trace, self.block, self.source = trace, trace.block, trace.source
+        self.chosen = iter(chosen)
+        self.steps: list[Step] = []
+        self.self = Symbol(self, self.source.root, self.block)
         self.variables = 0
         self.maybe_none: set[str] = set()  # attribute names
+        # Variables of which only the type and the dtype may be asked, with the reason.
+        self.sealed: dict[str, str] = {}
+        self.dtypes: set[str] = set()  # variables that hold a dtype
+        self.conditions: set[str] = set()  # and those on which a branch is followed both ways
 
-    def run(self) -> None:
+    def run(self) -> list[Step]:
         function = self.trace.function
         code = function.__code__
         tested, _ = compared_with_none(code)
@@ -99,14 +81,14 @@ class Tracer:
         flags = code.co_flags & ~inspect.CO_VARKEYWORDS
         code = code.replace(co_argcount=len(inputs), co_kwonlyargcount=0, co_flags=flags)
         result = copy_of(self._sandboxed(function), code=code)(*inputs)
-        self.trace.steps.append(Step((), "{}", (self.text(result, mutable=True),)))
+        return [*self.steps, Step((), "{}", (self.text(result, mutable=True),))]
 
     def _sandboxed(self, function: FunctionType) -> FunctionType:
-        """A copy whose globals are symbols, and that has no builtins."""
+        """A copy whose globals are symbols, and whose only builtin is `isinstance`."""
         code = function.__code__
         require_traceable(code)
         self.maybe_none |= compared_with_none(code)[1]
-        names: dict[str, Any] = {"__builtins__": {}}
+        names: dict[str, Any] = {"__builtins__": {"isinstance": self._isinstance}}
         for name in code.co_names:
             if name in function.__globals__:
                 text = self.source.global_of(function, name)
@@ -117,6 +99,8 @@ class Tracer:
         """A list or a dict is rebuilt at each use, so it must not reach code that could keep it."""
         text = partial(self.text, mutable=mutable)
         if isinstance(value, Symbol):
+            if value.symbol_text in self.sealed:
+                raise TypeError(self.sealed[value.symbol_text])
             return value.symbol_text
         if type(value) is int:
             return repr(value) if value >= 0 else f"({value})"
@@ -138,23 +122,46 @@ class Tracer:
 
     def record(self, template: str, *operands: Any, mutable: bool = False, **about: Any) -> Symbol:
         texts = tuple(self.text(operand, mutable=mutable) for operand in operands)
+        return self._append(template, *texts, **about)
+
+    def _append(self, template: str, *texts: str, **about: Any) -> Symbol:
         result = self._variable()
-        self.trace.steps.append(Step((result.symbol_text,), template, texts, **about))
+        self.steps.append(Step((result.symbol_text,), template, texts, **about))
+        return result
+
+    def _seal(self, text: str, reason: str) -> Symbol:
+        result = self._append("{}", text)
+        self.sealed[result.symbol_text] = reason
+        return result
+
+    def _isinstance(self, value: Any, cls: Any) -> Symbol:
+        if not (isinstance(value, Symbol) and value.symbol_text in self.sealed):
+            raise TypeError("it branches on the type of a value")
+        result = self._append("isinstance({}, {})", value.symbol_text, self.text(cls))
+        self.conditions.add(result.symbol_text)
         return result
 
     def unpack(self, sequence: Symbol, count: int) -> list[Symbol]:
         items = [self._variable() for _ in range(count)]
         targets = tuple(item.symbol_text for item in items)
-        self.trace.steps.append(Step(targets, "{}", (sequence.symbol_text,), unpacks=True))
+        self.steps.append(Step(targets, "{}", (self.text(sequence),), unpacks=True))
         return items
 
     def operate(self, function: Any, template: str, *operands: Any) -> Symbol:
         values = [item.symbol_value if isinstance(item, Symbol) else item for item in operands]
         if not all(map(is_constant, values)):
-            return self.record(template, *operands)
+            result = self.record(template, *operands)
+            is_comparison = function in (operator.eq, operator.ne)
+            if is_comparison and not self.dtypes.isdisjoint(self.steps[-1].operands):
+                self.conditions.add(result.symbol_text)
+            return result
         return Symbol(self, f"({template.format(*map(self.text, operands))})", function(*values))
 
     def branch(self, condition: Symbol) -> bool:
+        if condition.symbol_text in self.conditions:
+            outcome = next(self.chosen, False)
+            self.steps.append(Step((), "{}", (condition.symbol_text,), outcome=outcome))
+            return outcome
         if condition.symbol_value is UNKNOWN:
             raise TypeError("it branches on an argument or a tensor")
         outcome = bool(condition.symbol_value)
@@ -168,11 +175,17 @@ class Tracer:
         if known is UNKNOWN:
             if name in self.maybe_none:
                 raise TypeError(f"it branches on the {name} of a value that it computes")
-            return self.record(f"{{}}.{name}", owner)
+            if name != "dtype":
+                return self.record(f"{{}}.{name}", owner)
+            dtype = self._append("{}.dtype", owner.symbol_text)
+            self.dtypes.add(dtype.symbol_text)
+            return dtype
         if isinstance(known, nn.Module) and name not in vars(known):
             member = inspect.getattr_static(type(known), name, None)
             if isinstance(member, property):
-                raise TypeError(f"it reads the property {name}")
+                if owner is self.self or name in self.maybe_none:
+                    raise TypeError(f"it reads the property {name}")
+                return self._seal(text, f"it reads the property {name}")
             if owner is self.self and inspect.isfunction(member):
                 return self._method(name, member)
         value = getattr(known, name)
@@ -182,7 +195,7 @@ class Tracer:
                 return None
         if isinstance(value, Tensor):
             if owner is not self.self:  # a probe could not keep the forward from changing it
-                raise TypeError(f"it reads the tensor {name} of another object")
+                return self._seal(text, f"it reads the tensor {name} of another object")
             self.trace.tensors[name] = value
             return self.record("{}", Symbol(self, text))
         return Symbol(self, text, value)

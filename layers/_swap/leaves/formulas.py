@@ -77,13 +77,13 @@ class Leaf(Fusion):
     def _run_in_stock_dtype(
         self, module: nn.Module, input: Tensor, tensors: tuple[Tensor | None, ...]
     ) -> Tensor:
-        dtype = self._stock_dtype(module, input, tensors)
+        dtype = self.stock_dtype(module, input, tensors)
         if dtype != input.dtype:
             input = input.to(torch.promote_types(input.dtype, dtype))
         output = self.compute(input, *tensors)
         return output if output.dtype == dtype else output.to(dtype)
 
-    def _stock_dtype(
+    def stock_dtype(
         self, module: nn.Module, input: Tensor, tensors: tuple[Tensor | None, ...]
     ) -> torch.dtype:
         """Asks the stock forward, on one row: classes differ, and so does autocast by device."""
@@ -161,6 +161,19 @@ class Gelu(Leaf):
 
     def describe(self) -> str:
         return "gelu" if self.approximate == "none" else "gelu (tanh form)"
+
+
+@dataclass(frozen=True)
+class Silu(Leaf):
+    """It has no kernel of its own, so it is never swapped: only a gate takes it in."""
+
+    elementwise: ClassVar[bool] = True
+
+    def compute(self, input: Tensor, *tensors: Tensor | None) -> Tensor:
+        return input * input.sigmoid()
+
+    def describe(self) -> str:
+        return "silu"
 
 
 def is_ordinary(input: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Recognises norms and GELUs by what they compute."""
+"""Recognises norms and activations by what they compute."""
 
 import dataclasses
 import inspect
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fusezoo.layers._swap.errors import UnsuitableError
 from fusezoo.layers._swap.fusion import Match
-from fusezoo.layers._swap.leaves.formulas import Gelu, Leaf, Norm
+from fusezoo.layers._swap.leaves.formulas import Gelu, Leaf, Norm, Silu
 from fusezoo.layers._swap.leaves.reads import assumptions_of
 from fusezoo.layers._swap.leaves.replica import ProbeRejectedError, Replica, tensor_shapes
 from fusezoo.layers._swap.retype import stock_of
@@ -27,6 +27,7 @@ _MAX_ROW_SIZE = 2**18
 _MAX_TENSORS = 3
 _LEADING_SHAPES = [(5,), (2, 3), (2, 1, 3), (1, 2, 3, 1)]
 _FREE_WIDTHS = [(24,), (37,)]
+NO_FORMULA = "its output is not that of a layer norm, an RMS norm or a GELU"
 # A match or the reason for none, for each set of assumptions and tensor shapes.
 _FINDINGS: dict[tuple[Any, ...], Match | str] = {}
 
@@ -60,7 +61,7 @@ def _probe(
             probe = _Probe(module, names, shape, assumptions)
             leaf = next((leaf for leaf in probe.candidates() if probe.fits(leaf)), None)
             if leaf is None:
-                return "its output is not that of a layer norm, an RMS norm or a GELU"
+                return NO_FORMULA
             probe.verify(leaf)
             leaf = dataclasses.replace(leaf, keeps_strides=probe.keeps_strides())
             rounds_once = probe.rounds_once(leaf)
@@ -104,6 +105,7 @@ class _Probe:
     def candidates(self) -> Iterator[Leaf]:
         if not self.shape:
             yield from (Gelu(self.assumptions, False, form) for form in ("none", "tanh"))
+            yield Silu(self.assumptions, False)
         roles = [(None, None), *itertools.permutations([*self.names, None], 2)]
         for kind, (weight, bias) in itertools.product(("rms", "layer"), roles):
             for offset in (0.0, 1.0) if weight else (0.0,):

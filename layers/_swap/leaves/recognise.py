@@ -7,7 +7,8 @@ from torch import nn
 from fusezoo.layers._stock import original
 from fusezoo.layers._swap.errors import UnsuitableError
 from fusezoo.layers._swap.fusion import Match, TorchLayer
-from fusezoo.layers._swap.leaves.probe import match_by_probing
+from fusezoo.layers._swap.leaves.formulas import Silu
+from fusezoo.layers._swap.leaves.probe import NO_FORMULA, match_by_probing
 from fusezoo.layers._swap.retype import FUSED_LAYERS, has_body, stock_of
 
 _DESCRIPTIONS = {
@@ -34,7 +35,10 @@ def match_leaf(module: nn.Module) -> Match | None:
         known: tuple[type, ...] = (nn.GELU, *FUSED_LAYERS)
         if cls.__module__.startswith("torch.") and not isinstance(module, known):
             raise UnsuitableError("there is no fused kernel for it")
-        return match_by_probing(module)
+        match = match_by_probing(module)
+        if isinstance(match.fusions[0], Silu):
+            raise UnsuitableError(NO_FORMULA)
+        return match
     except UnsuitableError:
         if isinstance(module, tuple(FUSED_LAYERS)) or _NOTABLE_LEAF.search(cls.__name__):
             raise

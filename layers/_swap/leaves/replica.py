@@ -25,7 +25,7 @@ _ARITHMETIC = {
     *("add", "sub", "mul", "div", "radd", "rsub", "rmul", "rdiv", "truediv", "rtruediv", "neg"),
     *("iadd", "isub", "imul", "idiv", "itruediv", "multiply", "divide", "subtract", "addcmul"),
     *("pow", "square", "sqrt", "rsqrt", "reciprocal", "erf", "tanh", "sigmoid"),
-    *("layer_norm", "rms_norm", "gelu", "linalg_norm"),
+    *("layer_norm", "rms_norm", "gelu", "silu", "linalg_norm"),
 }
 _PLUMBING = {
     *("to", "type", "type_as", "float", "double", "contiguous", "clone", "unsqueeze", "flatten"),

@@ -1,7 +1,10 @@
-from torch import nn
+"""Recognises the function with which a module rotates its queries and keys.
 
-from fusezoo.layers._swap.fusion import Match
+`purity` tells from its code that a function can safely be run, `probe` finds what it computes,
+`forms` does the same on the kernel, and `recognise` gives the module a copy of its forward whose
+private globals name that replacement.
+"""
 
+from fusezoo.layers._swap.rotation.recognise import match_rotation
 
-def match_rotation(module: nn.Module) -> Match | None:
-    return None
+__all__ = ["match_rotation"]
