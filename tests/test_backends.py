@@ -49,7 +49,7 @@ def test_doctor_names_the_path_of_each_op(forced):
     done = python(DOCTOR, FUSEZOO_BACKEND=forced)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split() for line in done.stdout.splitlines() if " cpu " in line]
-    assert {row[0] for row in rows} == set(fusezoo.ops.__all__)
+    assert {row[0] for row in rows} == {*fusezoo.ops.__all__, "MergedAdamW"}
     assert {(row[2], row[3]) for row in rows} == {(forced or native.cpu_backends()[-1], "ok,")}
     if forced != "reference":
         for dtype in ("float32", "bfloat16"):

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import merged_momentum
+from benchmarks import merged_adamw, merged_momentum
 from benchmarks.case import GPU_DTYPES, Case
 from benchmarks.gpu import steps
 from benchmarks.gpu.peers import with_peers
@@ -34,11 +34,12 @@ _CPU_SUITES = ("linear",)
 
 def _large_optimizer_cases(device: torch.device) -> Iterator[Case]:
     shapes = merged_momentum.gpt_shapes(24, 1024)
-    for dtype in GPU_DTYPES:
-        for clip in (False, True):
-            group = f"MergedMomentum {str(dtype).removeprefix('torch.')}{', clipping' * clip}"
-            build = partial(merged_momentum.contest, shapes, dtype, clip, device)
-            yield Case(group, "300M GPT", 1.0, build)
+    contests = {"MergedMomentum": merged_momentum.contest, "MergedAdamW": merged_adamw.contest}
+    for name, contest in contests.items():
+        for dtype in GPU_DTYPES:
+            for clip in (False, True):
+                group = f"{name} {str(dtype).removeprefix('torch.')}{', clipping' * clip}"
+                yield Case(group, "300M GPT", 1.0, partial(contest, shapes, dtype, clip, device))
 
 
 def all_cases(device: torch.device) -> Iterator[Case]:

@@ -18,12 +18,20 @@ def _self_tests(drops: bool) -> dict[str, Callable[["Tensor", "Tensor"], "Tensor
 
     torch's own dropout draws other masks than the reference, so it is tried without `drops`.
     """
-    from fusezoo import ops
+    from fusezoo import ops, optim
 
     def momentum(x: "Tensor", v: "Tensor") -> "Tensor":
         param, velocity = x.detach().clone(), x.detach().cos()
         ops.merged_momentum_([param], [x.detach().sin()], [velocity], 0.1, nesterov=True)
         return (param + velocity) * x * v
+
+    def adamw(x: "Tensor", v: "Tensor") -> "Tensor":
+        param = x.detach().clone()
+        optimizer = optim.MergedAdamW([param], lr=1, eps=0.01, amsgrad=True, max_grad_norm=20)
+        for grad in (x.detach().sin(), x.detach().cos()):
+            param.grad = grad
+            optimizer.step()
+        return param * x * v
 
     return {
         "layer_norm": lambda x, v: ops.layer_norm(x, v.shape, v, v),
@@ -43,6 +51,7 @@ def _self_tests(drops: bool) -> dict[str, Callable[["Tensor", "Tensor"], "Tensor
             x, x[0], x.argmin(2), linear_bias=v, reduction="none"
         ),
         "merged_momentum_": momentum,
+        "MergedAdamW": adamw,
     }
 
 

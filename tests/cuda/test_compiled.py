@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 # Every other kernel streams a tensor, and must do so 16 bytes at a time.
 NOT_STREAMING = re.compile(
     r"^det_"  # a thread takes one row of a small matrix
-    r"|^(convert_parameter|finish_column_sums|root_kernel|draw_mask_words)"  # little data
+    r"|^(convert_parameter|finish_column_sums|root_kernel|count_steps|draw_mask_words)"  # tiny
 )
 READ_ONLY = re.compile(r"^(square_sum_kernel|summarize_rows)")
 

@@ -129,7 +129,7 @@ def test_groups_take_turns():
 
 
 def test_an_op_without_a_row_is_named(monkeypatch):
-    groups = [*ops.__all__, "MergedMomentum float32, clipping", "whole step"]
+    groups = [*ops.__all__, "MergedMomentum float32, clipping", "MergedAdamW", "whole step"]
     records = [{"group": group, "costs": {}} for group in groups]
     assert speed.without_a_row(records) == []
     monkeypatch.setattr(ops, "__all__", [*ops.__all__, "rotary"])
