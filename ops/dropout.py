@@ -23,20 +23,20 @@ _apply_mask = define(
 )
 
 
-def _draw_seed(like: Tensor) -> Tensor:
+def draw_seed(like: Tensor) -> Tensor:
     # It stays on the device: no host sync, and each replay of a CUDA graph draws anew.
     return torch.randint(2**62, (1,), device=like.device)
 
 
 def draw_mask(like: Tensor, p: float) -> Any:
     """One bit for each element of `like`, from the kernel."""
-    return _expand_seed(like, _draw_seed(like), p)
+    return _expand_seed(like, draw_seed(like), p)
 
 
 def reference_factors(like: Tensor, p: float) -> Tensor:
     """What dropout multiplies each element of `like` by, without a kernel."""
     if is_plain(like) and device_type(like) in ("cpu", "cuda") and not is_exporting():
-        mask = reference.draw_mask(like.numel(), _draw_seed(like), p)
+        mask = reference.draw_mask(like.numel(), draw_seed(like), p)
         return reference.keep_factors(mask, like, p)
     # Sharded tensors, other devices and exported graphs have their own idea of randomness.
     return torch.nn.functional.dropout(torch.ones_like(like, dtype=compute_dtype(like.dtype)), p)

@@ -61,6 +61,9 @@ def pytest_collection_modifyitems(items):
 def backend(request):
     """Runs a test on every backend here. Put its tensors on `backend.device`."""
     chosen = Backend(request.param)
+    op = request.node.callspec.params.get("op")
+    if hasattr(op, "runs_on") and not op.runs_on(chosen.name):
+        pytest.skip("torch's own op serves a GPU")
     with chosen.in_force():
         yield chosen
 

@@ -47,7 +47,7 @@ def oracle(op, inputs, grads, rounded_sum=None):
     """Outputs and then gradients, from the NumPy engine in float64."""
     sources = [autograd.Tensor(_array(tensor)) for tensor in leaves(inputs)]
     arguments = [*sources, *(tensor.cpu().numpy() for tensor in inputs[len(sources) :])]
-    keep = {"keep": _keep_mask(op, inputs[0])} if op.p else {}
+    keep = {"keep": _keep_mask(op, op.dropped(inputs))} if op.p else {}
     if rounded_sum is not None:
         # The norm is defined on the sum as stored, so the residual takes that rounding along.
         branch, residual, *rest = arguments

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from fusezoo.layers._swap.attention import match_attention
+from fusezoo.layers._swap.attention import WITHOUT_DROPOUT, match_stored_attention
 from fusezoo.layers._swap.blocks import match_block
 from fusezoo.layers._swap.errors import UnsuitableError
 from fusezoo.layers._swap.fusion import Fusion, Method, Rule, TorchLayer
@@ -27,7 +27,8 @@ _RECOGNISERS = {
     "leaf": match_leaf,
     "rotation": match_rotation,
     "block": match_block,
-    "attention": match_attention,
+    "attention": lambda module: match_stored_attention(module, drops=True),
+    WITHOUT_DROPOUT: lambda module: match_stored_attention(module, drops=False),
     "products": match_products,
 }
 # Release 0.1.0 stored instances of these, and of `leaves.Norm` and `leaves.Gelu`.

@@ -11,8 +11,7 @@ from fusezoo.ops._core import native
 from fusezoo.ops._core.op import Op, reference_gradients
 from fusezoo.ops._core.paths import use_kernel
 from fusezoo.ops.attention import kernels
-from fusezoo.ops.dropout import _draw_seed as draw_seed
-from fusezoo.ops.dropout import reference_factors
+from fusezoo.ops.dropout import draw_seed, reference_factors
 from fusezoo.ops.reference import attention as reference
 from fusezoo.ops.reference import dropout as dropout_reference
 

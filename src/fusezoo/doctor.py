@@ -122,7 +122,10 @@ def _report() -> bool:
         ).items():
             try:
                 path, error = _examine(function, device)
-                passed = error < 1e-5 and path == native.active.get(device, _plain_path())
+                expected = native.active.get(device, _plain_path())
+                if name == "attention" and device != "cpu":  # a GPU has torch's fused kernels
+                    expected = _plain_path()
+                passed = error < 1e-5 and path == expected
                 verdict = f"{'ok' if passed else 'FAILED'}, error {error:.0e}"
             except Exception as failure:  # of any kind, under a torch that we have not met
                 path, passed, verdict = "?", False, f"FAILED: {type(failure).__name__}: {failure}"

@@ -70,6 +70,10 @@ class Op:
     forward_kernels: tuple = ()  # without autograd, if not those of `kernels` less backward
     multiplies_by_library: bool = False  # which may cut its sums by the number of threads
     p: float = 0.0  # of its dropout
+    dropped: Callable = lambda inputs: inputs[0]  # a tensor like the one that it drops from
+    has_cuda_kernels: bool = True  # or else torch's op serves a GPU, and the emulator has nothing
+    mixes_dtypes: bool = True  # or else its data must have one dtype
+    follows_autocast: bool = False  # it casts its data, as a matrix product does
     output_dtype: Callable = promoted  # from those of the data
     float32_under_autocast: bool = False  # on a CPU
     # (inputs, results) -> the size of the terms that make up a gradient, where they may cancel.
@@ -80,6 +84,9 @@ class Op:
         if self.p and not torch.compiler.is_compiling():
             torch.manual_seed(SEED)
         return as_tuple(self.call(ops, *tensors))
+
+    def runs_on(self, backend_name):
+        return self.has_cuda_kernels or backend_name not in ("cuda", "emulator")
 
     def inputs(self, shape, dtype, device="cpu", parameter_dtype=None):
         if self.dims and len(shape) != self.dims:  # a test of every op asks for (..., width)

@@ -60,7 +60,7 @@ def test_parameters_of_any_dtype(op, dtype, backend):
         check(op, backend, op.inputs((5, 264), dtype, backend.device, parameter_dtype))
 
 
-@ops_where(lambda op: len(op.data) > 1)
+@ops_where(lambda op: len(op.data) > 1 and op.mixes_dtypes)
 @every_dtype
 def test_terms_of_different_dtypes(op, dtype, backend):
     for residual_dtype in set(FLOAT_DTYPES) - {dtype}:

@@ -25,6 +25,7 @@ seeds = st.integers(0, 2**31)
     seed=seeds,
 )
 def test_any_shape_and_dtype(backend, op, dtypes, batch, width, seed):
+    hypothesis.assume(op.runs_on(backend.name))
     torch.manual_seed(seed)
     check(op, backend, op.inputs((*batch, width), dtypes[0], backend.device, dtypes[1]))
 

@@ -15,6 +15,7 @@ from tests.harness import (
     deterministic_ops,
     every_op,
     leaves,
+    ops_where,
     run,
 )
 
@@ -162,7 +163,7 @@ def test_meta_tensors(op):
     assert [(t.shape, t.dtype) for t in found] == [(t.shape, t.dtype) for t in expected]
 
 
-@every_op
+@ops_where(lambda op: not op.follows_autocast)
 def test_autocast_on_a_cpu_changes_no_value(op):
     for dtype in (torch.float32, torch.bfloat16):
         inputs = op.inputs((4, 9), dtype, parameter_dtype=torch.float32)

@@ -118,7 +118,9 @@ def test_in_place_changes_checkpointing_and_compilation(op):
     def gradients(function):
         torch.manual_seed(0)
         output = as_tuple(function(ops, *inputs))[0]
-        return torch.autograd.grad(output.mul_(2), leaves(inputs), grad)
+        # torch's attention saves its output, and that is all that a GPU has.
+        doubled = output.mul_(2) if op.has_cuda_kernels else output * 2
+        return torch.autograd.grad(doubled, leaves(inputs), grad)
 
     torch.compiler.reset()
     expected = gradients(op.call)

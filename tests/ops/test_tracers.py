@@ -108,7 +108,7 @@ def test_fx_traces_determinants_and_a_constant_input():
 @pytest.mark.filterwarnings("ignore:.*quantize_per_tensor")
 def test_quantized_input_names_the_way_out(op):
     x, *others = op.inputs((4, 9), torch.float32)
-    with pytest.raises(TypeError, match=r"input is quantized \(torch.quint8\).*undo\(\)"):
+    with pytest.raises(TypeError, match=r" is quantized \(torch.quint8\).*undo\(\)"):
         op(torch.quantize_per_tensor(x.detach(), 0.1, 0, torch.quint8), *others)
 
 

@@ -31,10 +31,9 @@ def test_it_tells_which_modules_ran_a_kernel():
     model, inputs = build("gpt2")
     assert all(swap(model.train(), example_inputs=inputs).check.ran_kernel.values())
     model, inputs = build("bert")
+    model.spare = nn.LayerNorm(4)
     ran = swap(model.train(), example_inputs=inputs).check.ran_kernel
-    # Scaled dot-product attention reads these modules' p, and never calls them.
-    idle = [f"bert.encoder.layer.{index}.attention.self.dropout" for index in range(2)]
-    assert [name for name in ran if not ran[name]] == idle
+    assert [name for name in ran if not ran[name]] == ["spare"]
 
 
 def test_a_fallback_does_not_count_as_a_kernel():

@@ -36,6 +36,7 @@ def test_outputs_and_gradients_match_float64(name):
     assert len(swap(swapped).skipped) == (name == "roberta")
     with kernels_run() as kernels:
         assert_matches_float64(swapped, stock, inputs)
+    assert kernels.pop("attention") == {"t5": 6, "decoder": 4}.get(name, 2)
     assert kernels == KERNELS[name]
 
 
@@ -99,7 +100,7 @@ def test_gpt2_attention_with_fused_dropout(mask):
         inputs["attention_mask"] = masks.get(mask, torch.randn(2, 1, 7, 7))
     with kernels_run() as kernels:
         assert_matches_float64(swapped.train(), stock.train(), inputs)
-    assert kernels["dropout_apply"] == 4  # forward and backward, in two layers
+    assert kernels["attention"] == 2
 
 
 def test_gpt2_attention_drops_its_weights():

@@ -288,7 +288,7 @@ class Recording(Scope):
             LOG.append(type(module).__name__)
             return NotImplemented
 
-        return ((nn.functional.scaled_dot_product_attention, record),)
+        return ((torch.Tensor.split, record),)
 
 
 @pytest.mark.parametrize("path", ["transformer.h.0", "transformer.h.0.attn"])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusezoo.layers._swap.attention import torchs_dropout
 from fusezoo.layers._swap.check.distance import Results, relative_errors
 from fusezoo.layers._swap.check.example import Example
 from fusezoo.layers._swap.check.witness import watch_kernels
@@ -140,7 +141,7 @@ def _reverted(changes: list[Change]) -> Iterator[None]:
 
 def _run(example: Example, when: str) -> Results:
     """One step in the model's own mode, from the same random state, with nn.Dropout off."""
-    with example.isolated(), ExitStack() as stack:
+    with example.isolated(), torchs_dropout(), ExitStack() as stack:
         for module in example.model.modules():
             if isinstance(module, nn.Dropout):
                 stack.callback(setattr, module, "p", module.p)
