@@ -11,9 +11,9 @@ void run_with_rescue(Context& context, const Attention& args, Pass in_float, Pas
   if (heads == 0) return;
   const Spans spans(context, args);
   Failures failures(context, heads);
-  if (args.query.dtype == DType::kFloat64) return in_double(context, args, spans, failures, false);
-  in_float(context, args, spans, failures, false);
-  if (failures.has_any()) in_double(context, args, spans, failures, true);
+  if (args.query.dtype == DType::kFloat64) return in_double(context, args, spans, failures);
+  in_float(context, args, spans, failures);
+  if (failures.has_any()) in_double(context, args, spans, failures);
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ class KeepBits {
   void draw(const Block& block) {
     // The words' places hold their indices at first.
     int64_t count = 0;
-    const int64_t first_row = block.head * args_.group * args_.queries + block.first;
+    const int64_t first_row = block.position();
     for (int64_t row = 0; row < block.rows; ++row) {
       const int64_t start = (first_row + row) * args_.keys;
       const Range keys = block.group_keys[row / kGroupRows];

@@ -15,7 +15,9 @@ struct Attention {
   int64_t batches, key_heads, group;  // `group` heads of queries share each head of keys
   int64_t queries, keys, width, value_width;
   Heads query, key, value, mask;
-  Heads output;  // for backward, its gradient
+  Heads output, grad_output;
+  // If forward keeps each row's maximum and total here, backward also takes the output.
+  void* statistics;
   bool mask_is_boolean, causal;
   double scale;
   // The weights are dropped as dropout_mask would drop a contiguous tensor of them.

@@ -90,26 +90,35 @@ Attention arguments(Call& call, const Tensor& query, const Tensor& key, const Te
   return args;
 }
 
-Tensor forward(const Tensor& query, const Tensor& key, const Tensor& value,
-               const OptionalTensor& mask, const OptionalTensor& seed, double p, bool causal,
-               std::optional<double> scale) {
+std::tuple<Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const Tensor& value,
+                                   const OptionalTensor& mask, const OptionalTensor& seed, double p,
+                                   bool causal, std::optional<double> scale,
+                                   bool keeps_statistics) {
   Call call(query);
   Attention args = arguments(call, query, key, value, mask, seed, p, causal, scale);
   const Tensor output = empty_in_order(call, query, args.value_width, args.output);
+  const Output statistics = call.output({args.batches, query.size(1), args.queries, 2},
+                                        compute_dtype(args.query.dtype), keeps_statistics);
+  args.statistics = statistics.array.data;
   FUSEZOO_RUN(call, attention_forward, args);
-  return output;
+  return {output, statistics.tensor};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad_output, const Tensor& query,
-                                                    const Tensor& key, const Tensor& value,
-                                                    const OptionalTensor& mask,
-                                                    const OptionalTensor& seed, double p,
-                                                    bool causal, std::optional<double> scale,
-                                                    bool wants_scores) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
+    const Tensor& grad_output, const Tensor& query, const Tensor& key, const Tensor& value,
+    const OptionalTensor& mask, const OptionalTensor& seed, const OptionalTensor& output,
+    const OptionalTensor& statistics, double p, bool causal, std::optional<double> scale,
+    bool wants_scores) {
   Call call(query);
   Attention args = arguments(call, query, key, value, mask, seed, p, causal, scale);
   Sizes sizes{args.batches, query.size(1), args.queries, args.value_width};
-  args.output = heads_of(grad_output, sizes);
+  args.grad_output = heads_of(grad_output, sizes);
+  if (output && statistics) {
+    args.output = heads_of(*output, sizes);
+    const int64_t count = 2 * sizes[0] * sizes[1] * sizes[2];
+    args.statistics =
+        const_cast<void*>(call.input(*statistics, count, compute_dtype(args.query.dtype)).data);
+  }
   sizes[3] = args.keys;
   const Output scores =
       call.output({sizes.data(), 4}, compute_dtype(args.query.dtype), wants_scores);

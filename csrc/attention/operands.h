@@ -26,34 +26,51 @@ struct Run {
   const Heads& tensor;
   char* start;
   int64_t rows, width;
+
+  void announce(Lookahead& ahead) const {
+    ahead.add(start, rows, tensor.row, width * tensor.column);
+  }
 };
 
-// Rows of one head are often pages apart, where the hardware's prefetcher does not look.
-FUSEZOO_INLINE void prefetch_later_row(const char* now, int64_t row_step) {
-  constexpr int64_t kRowsAhead = 8;
-  prefetch(reinterpret_cast<const char*>(reinterpret_cast<intptr_t>(now) + kRowsAhead * row_step));
+// Calls body(row, column, lanes) for each vector. The usual widths get loops of a fixed length.
+template <class C, class Body>
+FUSEZOO_INLINE void for_each_piece(int64_t rows, int64_t width, const Body& body) {
+  constexpr int64_t kChunk = 32;
+  const int64_t whole = width & -kChunk;
+  for (int64_t row = 0; whole && row < rows; ++row) {
+    int64_t start = 0;
+    do {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < kChunk; i += kLanes<C>) body(row, start + i, AllLanes{});
+    } while ((start += kChunk) < whole);
+  }
+  for (int64_t row = 0; whole < width && row < rows; ++row) {
+    for_each_vector<C>(width - whole,
+                       [&](int64_t i, auto lanes) FUSEZOO_LAMBDA { body(row, whole + i, lanes); });
+  }
 }
 
 // Each row, times `factor`, is followed by zeros up to a whole vector.
 template <class C>
 void read(Run run, C factor, Matrix<C> target) {
-  dispatch_float(run.tensor.dtype, [=](auto type) FUSEZOO_LAMBDA {
+  dispatch_float(run.tensor.dtype, [&](auto type) {
     using T = decltype(type);
+    const char* start = run.start;
     const int64_t row_step = run.tensor.row, step = run.tensor.column;
-    for (int64_t row = 0; row < run.rows; ++row) {
-      const char* source = run.start + row * row_step;
-      C* out = target.at(row);
-      if constexpr (kLoadsDirectly<C, T>) {
-        if (step == sizeof(T)) {
-          for_each_vector<C>(run.width, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-            prefetch_later_row(source + i * sizeof(T), row_step);
-            store(out + i, load<C>(reinterpret_cast<const T*>(source) + i, lanes) * factor);
-          });
-          continue;
-        }
+    if constexpr (kLoadsDirectly<C, T>) {
+      if (step == sizeof(T)) {
+        return for_each_piece<C>(
+            run.rows, run.width, [=](int64_t row, int64_t i, auto lanes) FUSEZOO_LAMBDA {
+              const T* source = reinterpret_cast<const T*>(start + row * row_step);
+              store(target.at(row, i), load<C>(source + i, lanes) * factor);
+            });
       }
+    }
+    for (int64_t row = 0; row < run.rows; ++row) {
+      C* out = target.at(row);
       if (run.width % kLanes<C>) store(out + run.width / kLanes<C> * kLanes<C>, Vec<C>{});
-      for (int64_t i = 0; i < run.width; ++i) out[i] = element_at<T>(source + i * step) * factor;
+      for (int64_t i = 0; i < run.width; ++i)
+        out[i] = element_at<T>(start + row * row_step + i * step) * factor;
     }
   });
 }
@@ -62,33 +79,31 @@ void read(Run run, C factor, Matrix<C> target) {
 // for a narrower tensor, and replaces only what came out infinite or NaN before.
 template <class C>
 bool write(Matrix<C> source, C factor, Run run) {
-  Vec<C> spoilt{};
-  dispatch_float(run.tensor.dtype, [=, &spoilt](auto type) FUSEZOO_LAMBDA {
+  bool finite = true;
+  dispatch_float(run.tensor.dtype, [&](auto type) {
     using T = decltype(type);
-    const int64_t row_step = run.tensor.row;
-    Vec<C> residue{};
-    for (int64_t row = 0; row < run.rows; ++row) {
-      T* out = reinterpret_cast<T*>(run.start + row * row_step);
-      if constexpr (kLoadsDirectly<C, T>) {
-        Vec<C> in_row{};
-        for_each_vector<C>(run.width, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
-          prefetch_later_row(reinterpret_cast<char*>(out + i), row_step);
-          const Vec<C> values = only(lanes, load<C>(source.at(row, i)) * factor);
-          in_row = mul_add(values, Vec<C>{}, in_row);
-          store(out + i, values, lanes);
-        });
-        residue += in_row;
-      } else if constexpr (sizeof(C) == 8) {
+    const auto target =
+        [start = run.start, row_step = run.tensor.row](int64_t row, int64_t i)
+            FUSEZOO_LAMBDA { return reinterpret_cast<T*>(start + row * row_step) + i; };
+    if constexpr (kLoadsDirectly<C, T>) {
+      Mask<C> spoilt{};
+      for_each_piece<C>(run.rows, run.width,
+                        [=, &spoilt](int64_t row, int64_t i, auto lanes) FUSEZOO_LAMBDA {
+                          const Vec<C> values = only(lanes, load<C>(source.at(row, i)) * factor);
+                          spoilt |= (Mask<C>)(values - values);
+                          store(target(row, i), values, lanes);
+                        });
+      finite = !any(spoilt);
+    } else if constexpr (sizeof(C) == 8) {
+      for (int64_t row = 0; row < run.rows; ++row) {
         for (int64_t i = 0; i < run.width; ++i) {
-          if (!__builtin_isfinite(element_at<T>(reinterpret_cast<char*>(out + i)))) {
-            write_one(out + i, *source.at(row, i) * factor);
-          }
+          if (__builtin_isfinite(element_at<T>(reinterpret_cast<char*>(target(row, i))))) continue;
+          write_one(target(row, i), *source.at(row, i) * factor);
         }
       }
     }
-    spoilt = residue;
   });
-  return all_finite(spoilt);
+  return finite;
 }
 
 // The rows of one head of keys or values, from row `first` on.

@@ -1,6 +1,7 @@
 // The one matrix product of attention: a few rows by a few vectors, held in registers.
 #pragma once
 
+#include "attention/lookahead.h"
 #include "cpu/memory.h"
 
 namespace fusezoo::FUSEZOO_TARGET {
@@ -28,36 +29,79 @@ struct Matrix {
 struct Steps {
   int64_t left_row, left_depth, right, out;
   bool adds;
+  Lookahead& ahead;
 };
 
+// How far a product goes in depth for each line that it prefetches.
+constexpr int kStepsPerLine = kVectorBytes == 64 ? 2 : 4;
+
+// sum += a * b, in place. Left to choose, GCC moves the sums about in an unrolled loop, and spills.
+template <class V>
+FUSEZOO_INLINE V accumulated(V sum, V a, V b) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(sum[0]) == 4) asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  if constexpr (sizeof(sum[0]) == 8) asm("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return mul_add(a, b, sum);
+#endif
+}
+
+// Hides how a value came about, so that the compiler keeps it and does not derive it again.
+template <class T>
+FUSEZOO_INLINE T opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// Multiplies `groups` groups of kRows rows, one after the other, by the same right factor.
 template <class C, int kRows, int kVectors>
-void product_of(const C* left, const C* right, C* out, int64_t depth, const Steps& steps) {
+void product_of(const C* left, const C* right, C* out, int64_t groups, int64_t depth,
+                const Steps& steps) {
   const int64_t left_row = steps.left_row, left_depth = steps.left_depth, right_row = steps.right;
-  Vec<C> sums[kRows][kVectors] = {};
-#pragma GCC unroll 2
-  for (; depth > 0; --depth, left += left_depth, right += right_row) {
-    Vec<C> terms[kVectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) terms[v] = load<C>(right + v * kLanes<C>);
+  int64_t offsets[kRows] = {};
 #pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row) {
-      const Vec<C> factor = splat(left[row * left_row]);
+  for (int row = 1; row < kRows; ++row) offsets[row] = opaque(row * left_row * int64_t{sizeof(C)});
+  for (; groups > 0; --groups, left += kRows * left_row) {
+    const C *factors = left, *terms = right;
+    Vec<C> sums[kRows][kVectors] = {};
+    const auto step = [&]() FUSEZOO_LAMBDA {
+      Vec<C> loaded[kVectors];
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = mul_add(factor, terms[v], sums[row][v]);
-    }
-  }
-  const int64_t out_row = steps.out;
-  const auto finish = [&](auto adds) FUSEZOO_LAMBDA {
+      for (int v = 0; v < kVectors; ++v) loaded[v] = load<C>(terms + v * kLanes<C>);
 #pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row) {
+      for (int row = 0; row < kRows; ++row) {
+        const Vec<C> factor = splat(
+            *reinterpret_cast<const C*>(reinterpret_cast<const char*>(factors) + offsets[row]));
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        C* target = out + row * out_row + v * kLanes<C>;
-        store(target, adds ? sums[row][v] + load<C>(target) : sums[row][v]);
+        for (int v = 0; v < kVectors; ++v)
+          sums[row][v] = accumulated(sums[row][v], factor, loaded[v]);
       }
+      factors = opaque(factors + left_depth);
+      terms = opaque(terms + right_row);
+    };
+    int64_t rounds = static_cast<uint64_t>(depth) / kStepsPerLine;
+    for (Lines lines = steps.ahead.take(rounds); rounds > 0; --rounds, lines.first += lines.step) {
+      __builtin_prefetch(reinterpret_cast<const void*>(lines.first), 0, 2);
+#pragma GCC unroll 4
+      for (int i = 0; i < kStepsPerLine; ++i) step();
     }
-  };
-  steps.adds ? finish(std::true_type{}) : finish(std::false_type{});
+#pragma GCC unroll 1
+    for (int64_t i = depth & (kStepsPerLine - 1); i > 0; --i) step();
+
+    const int64_t out_row = steps.out;
+    const auto finish = [&](auto adds) FUSEZOO_LAMBDA {
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row, out += out_row) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) {
+          C* target = out + v * kLanes<C>;
+          store(target, adds ? sums[row][v] + load<C>(target) : sums[row][v]);
+        }
+      }
+    };
+    steps.adds ? finish(std::true_type{}) : finish(std::false_type{});
+  }
 }
 
 template <class C>
@@ -68,12 +112,18 @@ constexpr Product<C> kWidths[] = {product_of<C, kRows, 1>, product_of<C, kRows, 
                                   product_of<C, kRows, lesser(3, kPanelVectors)>,
                                   product_of<C, kRows, kPanelVectors>};
 
-// The product of up to kGroupRows rows and kPanel columns, which it rounds up to whole vectors.
+// Multiplies any number of rows by up to kPanel columns, which it rounds up to whole vectors.
 template <class C>
-FUSEZOO_INLINE Product<C> product(int64_t rows, int64_t columns) {
+FUSEZOO_INLINE void multiply(const C* left, const C* right, C* out, int64_t rows, int64_t columns,
+                             int64_t depth, const Steps& steps) {
   static constexpr const Product<C>* kHeights[] = {kWidths<C, 1>, kWidths<C, 2>, kWidths<C, 3>,
                                                    kWidths<C, 4>, kWidths<C, 5>, kWidths<C, 6>};
-  return kHeights[rows - 1][static_cast<uint64_t>(columns - 1) / kLanes<C>];
+  const int64_t width = static_cast<uint64_t>(columns - 1) / kLanes<C>;
+  const int64_t groups = static_cast<uint32_t>(rows) / kGroupRows, done = groups * kGroupRows;
+  if (groups) kHeights[kGroupRows - 1][width](left, right, out, groups, depth, steps);
+  if (done == rows) return;
+  kHeights[rows - done - 1][width](left + done * steps.left_row, right, out + done * steps.out, 1,
+                                   depth, steps);
 }
 
 // How many of the `remaining` columns to take next. A last panel of one vector would be slow.

@@ -109,6 +109,40 @@ class Softmax {
     }
   }
 
+  // Hides the `columns` of a row's scores that are outside its span, and applies its mask.
+  FUSEZOO_INLINE void mask(const Span& span, int64_t tile, Range columns, C* scores) const {
+    const Range own = Block::in_tile(span.keys, tile);
+    if (span.mask && !own.empty()) {
+      add_mask(span.mask + (tile * kTileKeys + own.begin) * args_.mask.column, own.size(),
+               scores + own.begin);
+    }
+    using Index = LaneOf<Mask<C>>;
+    const auto hide = [&](int64_t at) FUSEZOO_LAMBDA {
+      const Mask<C> keys = lane_numbers<C>() + static_cast<Index>(at);
+      const auto seen =
+          (keys >= static_cast<Index>(own.begin)) & (keys < static_cast<Index>(own.end));
+      store(scores + at, seen ? load<C>(scores + at) : splat(kHidden<C>));
+    };
+    int64_t at = columns.begin;
+    for (; at < own.begin && at < columns.end; at += kLanes<C>) hide(at);
+    for (at = greater(at, own.end & -kLanes<C>); at < columns.end; at += kLanes<C>) hide(at);
+  }
+
+  void save(const Block& block, C* statistics) const {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      statistics[2 * (block.position() + row)] = maxima[row];
+      statistics[2 * (block.position() + row) + 1] = totals[row];
+    }
+  }
+  // In place of `start` and all that follows it, but for the means.
+  void restore(const Block& block, const C* statistics) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      maxima[row] = statistics[2 * (block.position() + row)];
+      totals[row] = statistics[2 * (block.position() + row) + 1];
+    }
+    if (args_.drops) bits.draw(block);
+  }
+
   KeepBits bits;
   alignas(64) C maxima[kPaddedRows], shrinks[kPaddedRows], totals[kPaddedRows];
   alignas(64) C means[kPaddedRows];  // of the weights' gradients, under the weights
@@ -127,24 +161,6 @@ class Softmax {
       }
     }
     return rows[0];
-  }
-
-  FUSEZOO_INLINE void mask(const Span& span, int64_t tile, Range columns, C* scores) const {
-    const Range own = Block::in_tile(span.keys, tile);
-    if (span.mask && !own.empty()) {
-      add_mask(span.mask + (tile * kTileKeys + own.begin) * args_.mask.column, own.size(),
-               scores + own.begin);
-    }
-    using Index = LaneOf<Mask<C>>;
-    const auto hide = [&](int64_t at) FUSEZOO_LAMBDA {
-      const Mask<C> keys = lane_numbers<C>() + static_cast<Index>(at);
-      const auto seen =
-          (keys >= static_cast<Index>(own.begin)) & (keys < static_cast<Index>(own.end));
-      store(scores + at, seen ? load<C>(scores + at) : splat(kHidden<C>));
-    };
-    int64_t at = columns.begin;
-    for (; at < own.begin && at < columns.end; at += kLanes<C>) hide(at);
-    for (at = greater(at, own.end & -kLanes<C>); at < columns.end; at += kLanes<C>) hide(at);
   }
 
   __attribute__((noinline)) void add_mask(const char* mask, int64_t count, C* scores) const {

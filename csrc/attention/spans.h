@@ -10,7 +10,7 @@ namespace fusezoo::FUSEZOO_TARGET {
 namespace {
 
 struct Range {
-  int64_t begin = 0, end = 0;
+  int64_t begin, end;
 
   FUSEZOO_INLINE int64_t size() const { return end - begin; }
   FUSEZOO_INLINE bool empty() const { return end <= begin; }
@@ -74,13 +74,16 @@ class Spans {
     });
   }
 
-  FUSEZOO_INLINE Span of(int64_t batch, int64_t head, int64_t query) const {
+  // Those of `count` queries of one head, from `query` on.
+  void fill(int64_t batch, int64_t head, int64_t query, int64_t count, Span* out) const {
     const Heads& mask = args_.mask;
+    const Span everything{{0, args_.keys}, nullptr};
     const int64_t matrix = (mask.batch ? batch : 0) * heads_ + (mask.head ? head : 0);
-    Span span =
-        spans_ ? spans_[matrix * rows_ + (mask.row ? query : 0)] : Span{{0, args_.keys}, {}};
-    if (args_.causal) span.keys.end = lesser(span.keys.end, query + 1);
-    return span;
+    const int64_t step = mask.row != 0, last = args_.causal ? query : args_.keys;
+    const Span* given = spans_ ? spans_ + matrix * rows_ + query * step : &everything;
+    for (int64_t i = 0; i < count; ++i, given += step) {
+      out[i] = {{given->keys.begin, lesser(given->keys.end, last + i + 1)}, given->mask};
+    }
   }
 
  private:

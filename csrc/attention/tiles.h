@@ -13,6 +13,11 @@ struct Tile {
   C* panels;
 };
 
+template <class C>
+bool outgrows_cache(const Attention& args) {
+  return args.keys * (args.width + args.value_width) * int64_t{sizeof(C)} > 256 << 10;
+}
+
 // A tile is packed when a block first sees it, and kept if another block may.
 template <class C>
 class Tiles {
@@ -37,20 +42,37 @@ class Tiles {
       head_ = head;
       for (int64_t slot = 0; slot < slots_; ++slot) held_[slot] = -1;
     }
-    const int64_t slot = slots_ > 1 ? tile : 0, first = tile * kTileKeys;
-    const Tile<C> packed{rows_.from(forms_ & kRows ? slot * kTileKeys : 0, 0),
-                         panels_ + slot * (kTileKeys / kPanel<C>)*panel_size<C>(width_)};
-    if (held_[slot] != tile) {
-      held_[slot] = tile;
-      const int64_t count = lesser(kTileKeys, args_.keys - first);
-      const Run run = key_rows(args_, tensor_, head, first, count, width_);
+    const Tile<C> packed = in_slot(slot_of(tile));
+    if (held_[slot_of(tile)] != tile) {
+      held_[slot_of(tile)] = tile;
+      const Run run = source(head, tile);
       forms_& kPanels ? read_panels(run, packed.panels, packed.rows, forms_ & kRows)
                       : read<C>(run, 1, packed.rows);
     }
     return packed;
   }
 
+  // A head that is small stays in the cache, once it is packed.
+  void announce(int64_t head, int64_t tile, Forms wanted, Lookahead& ahead) const {
+    if (head != head_ || held_[slot_of(tile)] != tile) return source(head, tile).announce(ahead);
+    if (!outgrows_cache<C>(args_)) return;
+    const Tile<C> packed = in_slot(slot_of(tile));
+    const Matrix<C> panels{packed.panels, panel_size<C>(width_)};
+    if (wanted & kPanels) FUSEZOO_TARGET::announce(panels, kTileKeys / kPanel<C>, ahead);
+    if (wanted & kRows) FUSEZOO_TARGET::announce(packed.rows, kTileKeys, ahead);
+  }
+
  private:
+  int64_t slot_of(int64_t tile) const { return slots_ > 1 ? tile : 0; }
+  Tile<C> in_slot(int64_t slot) const {
+    return {rows_.from(forms_ & kRows ? slot * kTileKeys : 0, 0),
+            panels_ + slot * kTileKeys / kPanel<C> * panel_size<C>(width_)};
+  }
+  Run source(int64_t head, int64_t tile) const {
+    const int64_t first = tile * kTileKeys;
+    return key_rows(args_, tensor_, head, first, lesser(kTileKeys, args_.keys - first), width_);
+  }
+
   const Attention& args_;
   const Heads& tensor_;
   const int64_t width_;

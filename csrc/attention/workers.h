@@ -46,14 +46,26 @@ void run_tasks(Context& context, int64_t threads, int64_t tasks, const Make& mak
   make(yardstick);
   const int64_t bytes = yardstick.measured(), workers = lesser(threads, tasks);
   char* memory = static_cast<char*>(context.scratch(workers * bytes));
-  int64_t next = 0;
+  // Each works through a stretch of its own, so that it knows what to prefetch, and then helps.
+  constexpr int64_t kApart = 16;
+  int64_t* next = static_cast<int64_t*>(context.scratch(workers * kApart * sizeof(int64_t)));
+  for (int64_t index = 0; index < workers; ++index) next[index * kApart] = index * tasks / workers;
   parallel_for(workers, 1, [&](int64_t index, int64_t) {
     Arena arena(memory + index * bytes);
     auto worker = make(arena);
-    for (int64_t task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;) {
-      body(worker, task);
+    for (int64_t turn = 0; turn < workers; ++turn) {
+      const int64_t owner = (index + turn) % workers, end = (owner + 1) * tasks / workers;
+      for (int64_t task;
+           (task = __atomic_fetch_add(next + owner * kApart, 1, __ATOMIC_RELAXED)) < end;) {
+        body(worker, task);
+      }
     }
   });
+}
+
+template <class C>
+bool is_rescue(const Attention& args) {
+  return sizeof(C) == 8 && args.query.dtype != DType::kFloat64;
 }
 
 // The heads that overflowed float, or met a NaN. Those run again, in double.
@@ -66,12 +78,17 @@ class Failures {
     __atomic_store_n(flags_ + head + 1, true, __ATOMIC_RELAXED);
     __atomic_store_n(flags_, true, __ATOMIC_RELAXED);
   }
-  bool has(int64_t head) const { return flags_[head + 1]; }
+  bool has(int64_t head) const { return __atomic_load_n(flags_ + head + 1, __ATOMIC_RELAXED); }
   bool has_any() const { return flags_[0]; }
 
  private:
   bool* flags_;
 };
+
+template <class C>
+void announce(Matrix<C> matrix, int64_t rows, Lookahead& ahead) {
+  ahead.add(matrix.data, rows, matrix.stride * sizeof(C), matrix.stride * sizeof(C));
+}
 
 template <class C>
 void clear(Matrix<C> matrix, int64_t rows) {

@@ -11,7 +11,7 @@ from fusezoo.ops._core import native
 from fusezoo.ops._core.op import Op, reference_gradients
 from fusezoo.ops._core.paths import use_kernel
 from fusezoo.ops.attention import kernels
-from fusezoo.ops.dropout import draw_seed, reference_factors
+from fusezoo.ops.dropout import reference_factors
 from fusezoo.ops.reference import attention as reference
 from fusezoo.ops.reference import dropout as dropout_reference
 
@@ -82,18 +82,8 @@ def _reference(
     return reference.attention(query, key, value, mask, causal, scale, keep_factors)
 
 
-def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, *rest: Any) -> Any:
-    return kernels.forward(query, key, value, mask, draw_seed(query) if p else None, p, *rest)
-
-
-def _forward(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, *rest: Any) -> Any:
-    saved = query, key, value, mask, draw_seed(query) if p else None
-    mask_learns = mask is not None and mask.requires_grad
-    return kernels.forward(*saved, p, *rest), saved, (p, *rest, mask_learns)
-
-
 def _graph_backward(grad: Tensor, *saved: Any) -> list[Any]:
-    *tensors, seed, p, causal, scale, _ = saved
+    *tensors, seed, _output, _statistics, p, causal, scale, _ = saved
 
     def keep_factors(weights: Tensor) -> Tensor:
         words = dropout_reference.draw_mask(weights.numel(), seed, p)
@@ -107,8 +97,8 @@ _op = partial(
     Op,
     "Attention",
     _reference,
-    kernel=_kernel,
-    forward=_forward,
+    kernel=kernels.infer,
+    forward=kernels.forward,
     backward=kernels.backward,
     graph_backward=_graph_backward,
     stand_in=_torchs,

@@ -122,7 +122,7 @@ def test_output_and_gradients_lie_as_the_inputs_do(order, p):
     again = results(compiled, inputs, grad, dropout_p=p)
     assert [t.stride() for t in again] == [t.stride() for t in found]
     assert all(map(torch.equal, again, found))
-    arguments = (*(tensor.detach() for tensor in inputs), None, None, 0.0, True, None)
+    arguments = (*(tensor.detach() for tensor in inputs), None, None, 0.0, True, None, True)
     torch.library.opcheck(
         torch.ops.fusezoo.attention_forward, arguments, test_utils="test_faketensor"
     )
