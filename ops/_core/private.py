@@ -93,6 +93,14 @@ def opaque_to_dynamo(function: Callable[..., Any]) -> Any:
     return getattr(torch._dynamo, "nonstrict_trace", compiler.disable)(function)
 
 
+def graph_in_progress() -> str:
+    """While Dynamo traces: a constant that tells this graph from others."""
+    return str(_find("_guards.CompileContext.current_compile_id", str)())
+
+
+graph_in_progress._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def autocast_devices(op: str) -> dict[str, bool]:
     """For the device types that torch can be asked about, whether autocast has a rule for `op`."""
     devices = ("cpu", "cuda", "mps", "xpu") if _has_kernel else ()

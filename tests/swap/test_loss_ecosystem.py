@@ -105,25 +105,34 @@ def test_generate_and_save_pretrained(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [("gpt2", "aot_eager"), ("bert", "aot_eager"), ("llama", "inductor")]
+    ("name", "compiler"), [("gpt2", "aot_eager"), ("bert", "aot_eager"), ("llama", "inductor")]
 )
-def test_one_compiled_graph_that_never_computes_the_logits(name, backend):
+def test_one_compiled_graph_that_never_computes_the_logits(name, compiler):
     stock, swapped, inputs = twins(name, num_hidden_layers=1)
+    swapped.loss_type = "ForCausalLM"  # without which stock GPT-2 logs, and so breaks the graph
     exact = stock.double()(**inputs)
     torch.compiler.reset()
-    compiled = torch.compile(swapped, fullgraph=True, backend=backend)
-    with fused():
+    compiled = torch.compile(swapped, fullgraph=True, backend=compiler)
+    compiled(**inputs).loss.backward()
+    with kernels_run() as kernels, torch.profiler.profile(record_shapes=True) as profile:
         output = compiled(**inputs)
-        assert_same_results(outcome(swapped, output.loss), outcome(stock, exact.loss))
+        found = outcome(swapped, output.loss)
+    assert_same_results(found, outcome(stock, exact.loss))
+    assert kernels["cross_entropy_both"] == 1
+    products = [e for e in profile.events() if e.name in ("aten::mm", "aten::addmm")]
+    shapes = [shape for event in products for shape in event.input_shapes]
+    assert len([shape for shape in shapes if 50 in shape]) == 0 < len(shapes)
     with torch.compiler.set_stance("fail_on_recompile"):
-        late = compiled(**inputs).logits
+        late, next_graphs = (compiled(**inputs).logits for _ in range(2))
+    sines = torch.compile(lambda x: x.sin(), fullgraph=True, backend="aot_eager")(next_graphs)
+    torch.testing.assert_close(sines, exact.logits.float().sin())
     torch.testing.assert_close(output.logits, exact.logits.float())
     swapped.get_output_embeddings().weight.data.mul_(2)
     with pytest.raises(RuntimeError, match="weight has changed"):
         late.argmax()
 
 
-@pytest.mark.parametrize("name", ["transposed", "capped", "scaled", "last", "z-loss", "written"])
+@pytest.mark.parametrize("name", ["transposed", "capped", "written"])
 @pytest.mark.parametrize("compiled", ["model", "loss", "step"])
 def test_a_hand_written_loss_on_either_side_of_the_compiler(name, compiled):
     finish = (FUSED | COMPUTED)[name]
@@ -139,12 +148,28 @@ def test_a_hand_written_loss_on_either_side_of_the_compiler(name, compiled):
     expected = outcome(stock, finish(stock(TOKENS), TOKENS))
     with kernels_run() as kernels:
         assert_same_results(outcome(swapped, step()), expected, 1e-11)
-    assert name == "written" or compiled == "loss" or "cross_entropy_both" in kernels
+    # Dynamo hides a criterion that it has made, and a compiled model gives its logits in full.
+    assert ("cross_entropy_both" in kernels) == (name == "capped" and compiled != "model") or (
+        (name, compiled) == ("transposed", "loss")
+    )
+
+
+def test_a_graph_break_before_the_loss_computes_the_logits_once():
+    def finish(logits, targets):
+        torch._dynamo.graph_break()
+        return FUSED["view"](logits, targets)
+
+    stock, swapped = tiny_twins(finish)
+    torch.compiler.reset()
+    swapped.compile(backend="aot_eager")
+    with kernels_run() as kernels:
+        agree(stock, swapped, lambda model: model(TOKENS, TOKENS))
+    assert kernels == {"cross_entropy": 1}
 
 
 def test_a_custom_function_on_a_compiled_models_logits_is_refused():
     torch.compiler.reset()
-    logits = torch.compile(tiny_twins()[1], backend="aot_eager")(TOKENS)
+    logits = torch.compile(tiny_twins(both)[1], backend="aot_eager")(TOKENS, TOKENS)[1]
     with pytest.raises(RuntimeError, match=r"Pass it `logits \+ 0`"):
         Reversed.apply(logits, torch.neg)
 

@@ -1,13 +1,14 @@
 """Logits that are not computed until something other than a cross-entropy needs them."""
 
 import math
+import sys
 import warnings
 from collections import OrderedDict
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import enable_reentrant_dispatch
 from torch.utils.hooks import RemovableHandle
@@ -47,15 +48,9 @@ class Deferred(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        output = NotImplemented
-        if func is functional.cross_entropy:
-            output = fused_cross_entropy(*args, **kwargs)
-        elif args and isinstance(args[0], Deferred) and not args[0].value.call.is_computed:
-            output = _without_values(func, args[0], args[1:], kwargs)
-        if output is NotImplemented:
-            return func(*_with_values(args), **_with_values(kwargs))
-        return output
+        if is_compiling() and not is_dynamo_compiling():  # the compiler is describing an input
+            return super().__torch_function__(func, (), args, kwargs)
+        return _dispatch(func, args, kwargs or {})
 
     def _fusezoo_cross_entropy(
         self, target: Tensor, weight: Tensor | None, **options: Any
@@ -91,12 +86,18 @@ class _Linked(Deferred):
     """
 
     @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return _dispatch_eagerly(func, args, kwargs or {})
+
+    @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         def computed(logits: Deferred) -> Tensor:
             with enable_reentrant_dispatch():
-                logits.value.call.compute()
+                logits.value.call.read()
             return logits.value.tensor.detach()  # type: ignore[no-any-return]
 
         return func(*_replaced(args, computed), **_replaced(kwargs or {}, computed))
@@ -137,6 +138,25 @@ class _Filled(torch.autograd.Function):
         return grad
 
 
+def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    output = NotImplemented
+    if func is functional.cross_entropy:
+        output = fused_cross_entropy(*args, **kwargs)
+    elif args and isinstance(args[0], Deferred) and not args[0].value.call.is_computed():
+        output = _without_values(func, args[0], args[1:], kwargs)
+    if output is NotImplemented:
+        return func(*_with_values(args), **_with_values(kwargs))
+    return output
+
+
+def _dispatch_eagerly(*arguments: Any) -> Any:
+    """Without the compiler's import, unless someone else has paid for it."""
+    return (_dispatch_uncompiled if "torch._dynamo" in sys.modules else _dispatch)(*arguments)
+
+
+_dispatch_uncompiled = private.disable_dynamo(_dispatch)
+
+
 def defer(input: Tensor, weight: Tensor, bias: Tensor | None, is_lent: bool) -> Any:
     """As `F.linear`, or NotImplemented to leave to torch a call that it may refuse."""
     dtype = autocast_dtype(input)
@@ -151,7 +171,7 @@ def defer(input: Tensor, weight: Tensor, bias: Tensor | None, is_lent: bool) -> 
         or not (dtype is not None or all(t.dtype == input.dtype for t in tensors))
     ):
         return NotImplemented
-    call = Call(input, weight, bias, is_lent)
+    call = Call.of(input, weight, bias, is_lent)
     form = Form(call.input, input.dim() - 1, weight.shape[0], dtype or input.dtype)
     return _deferred(form, Value(call))
 
@@ -186,15 +206,28 @@ def fused_cross_entropy(
 
 
 def _deferred(form: Form, value: Value) -> Deferred:
-    logits: Deferred
+    call = value.call
     if is_compiling():
-        logits = form.blank().as_subclass(Deferred)
-        logits.link = None
-    else:
-        logits = _Link.apply(form, value, value.call.input, value.call.weight, value.call.bias)
-        logits.link = _node_of(logits)
-    logits.form, logits.value = form, value
+        call.compute()
+        call.graph = private.graph_in_progress()
+        return _wrapped(value.tensor, form, value)
+    logits: Deferred = _Link.apply(form, value, call.input, call.weight, call.bias)
+    logits.form, logits.value, logits.link = form, value, _node_of(logits)
     return logits
+
+
+def _wrapped(tensor: Tensor, form: Form, value: Value) -> Deferred:
+    logits = tensor.as_subclass(Deferred)
+    logits.form, logits.value, logits.link = form, value, None
+    return logits
+
+
+def without_logits(logits: Deferred) -> Deferred:
+    """While compiling: if a loss has gone round them, the same logits with no values behind."""
+    call = logits.value.call
+    if not call.is_fused or call.is_computed():
+        return logits
+    return _wrapped(logits.form.blank(), logits.form, logits.value.twin(call.twin()))
 
 
 def _node_of(logits: Deferred) -> Any:
@@ -203,14 +236,16 @@ def _node_of(logits: Deferred) -> Any:
 
 def _is_adopted(logits: Deferred) -> bool:
     """Whether an `autograd.Function` has returned it, as DDP's does, and so awaits its gradient."""
-    return not is_compiling() and _node_of(logits) is not logits.link
+    if is_compiling() or logits.value.call.graph is not None:
+        return False
+    return _node_of(logits) is not logits.link
 
 
 def _is_pending(logits: Deferred) -> bool:
     """Whether the layer's input and weight can stand for the logits, in value and in gradient."""
     value = logits.value
     return (
-        not value.call.is_computed
+        not value.call.is_computed()
         and value.requires_grad == value.call.requires_grad
         and value.hooks is None
         and not _is_adopted(logits)
@@ -229,7 +264,7 @@ def _without_values(func: Any, logits: Deferred, args: tuple[Any, ...], kwargs: 
             return NotImplemented
         args, kwargs = _replaced((args, kwargs), _kept, Tensor)
         form = RULES[func](func, logits.form, *args, **kwargs)
-        if form is None or value.call.is_computed:
+        if form is None or value.call.is_computed():
             return NotImplemented
         return _deferred(form, Value(value.call, value, func, args, kwargs))
     if func == _REQUIRES_GRAD:
@@ -252,7 +287,7 @@ def _kept(argument: Tensor) -> Tensor:
 
 def _watch(logits: Deferred, hook: Any = None) -> Any:
     value = logits.value
-    if not value.call.is_lent:  # FSDP hooks every output, and only wants to know when
+    if value.call.checksums is not None:  # FSDP hooks every output, and only wants to know when
         warnings.warn(
             "fusezoo: with swap(loss=True) the loss has gone round these logits, so their "
             "gradient lacks its part. Ask for it before the loss, or swap without loss=True",
@@ -268,9 +303,9 @@ def _watch(logits: Deferred, hook: Any = None) -> Any:
 
 def _values_of(logits: Deferred) -> Tensor:
     value = logits.value
-    if not is_compiling() and value.requires_grad and logits.link is None:
+    if not is_compiling() and value.requires_grad and logits.link is None and not value.call.graph:
         _refuse_custom_function()
-    value.call.compute()
+    value.call.read()
     if _is_adopted(logits):
         with torch.enable_grad():
             value.tensor, logits.link = _Filled.apply(logits), _node_of(logits)

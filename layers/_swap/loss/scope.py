@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from fusezoo.layers._redirect import Replacement
 from fusezoo.layers._replay import as_in_forward
 from fusezoo.layers._swap.fusion import Match, Method, Scope
+from fusezoo.layers._swap.loss.compiling import compilable
 from fusezoo.layers._swap.loss.find import OutputLayer
 from fusezoo.layers._swap.loss.logits import defer, fused_cross_entropy
 from fusezoo.ops._core import private
@@ -32,7 +33,7 @@ class Deferring(Scope):
     def members(self, stock: type[nn.Module], forward: Method) -> dict[str, Any]:
         names = list(inspect.signature(stock.forward).parameters)[1:]
         places = tuple(place for place, name in enumerate(names) if _names_targets(name))
-        return {"_fusezoo_target_places": places}
+        return {"_fusezoo_target_places": places, "forward": compilable(stock, forward)}
 
     def for_call(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fusezoo.ops._core.paths import needs_grad
-from fusezoo.ops._core.private import checkpoint_frame
+from fusezoo.ops._core.private import checkpoint_frame, graph_in_progress
 from fusezoo.ops._matmul import fastest_linear
 from fusezoo.ops.cross_entropy.linear import autocast_dtype
 
@@ -42,20 +42,42 @@ def _apart_from_the_reader() -> AbstractContextManager[Any]:
 class Call:
     """One call of an output layer, with all that it takes to make it later."""
 
-    def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None, is_lent: bool) -> None:
-        self.requires_grad = needs_grad(input, weight, bias)
-        self.autocast = autocast_dtype(input)
-        self.input = input.clone()
-        self.bias = None if bias is None else bias.clone()
-        # FSDP frees or refills the weight after the forward pass.
-        self.is_lent = is_lent
-        self.weight = (
-            weight.clone() if is_lent else weight if needs_grad(weight) else weight.detach()
-        )
-        self.checksums = None if is_lent else _checksums(weight)
+    def __init__(
+        self,
+        tensors: tuple[Tensor, Tensor, Tensor | None],
+        checksums: Tensor | None,  # None for a weight of its own
+        autocast: torch.dtype | None,
+        requires_grad: bool,
+    ) -> None:
+        self.input, self.weight, self.bias = tensors
+        self.checksums, self.autocast, self.requires_grad = checksums, autocast, requires_grad
         self.is_fused = False  # whether a loss has gone round the logits
-        self.is_computed = False
-        self.values: list[Any] = []
+        self.is_read = False
+        self.graph: str | None = None  # the one that holds the logits, and may yet drop them
+        self.values: list[Any] = []  # those still to be computed
+
+    @staticmethod
+    def of(input: Tensor, weight: Tensor, bias: Tensor | None, is_lent: bool) -> "Call":
+        """`is_lent`: FSDP frees or refills the weight after the forward pass."""
+        kept = weight.clone() if is_lent else weight if needs_grad(weight) else weight.detach()
+        return Call(
+            (input.clone(), kept, None if bias is None else bias.clone()),
+            None if is_lent else _checksums(weight),
+            autocast_dtype(input),
+            needs_grad(input, weight, bias),
+        )
+
+    def twin(self) -> "Call":
+        """With no values."""
+        tensors = self.input, self.weight, self.bias
+        twin = Call(tensors, self.checksums, self.autocast, self.requires_grad)
+        twin.is_fused = self.is_fused
+        return twin
+
+    def is_computed(self) -> bool:
+        if self.is_read or self.graph is None:
+            return self.is_read
+        return not is_dynamo_compiling() or self.graph != graph_in_progress()
 
     def under_its_autocast(self) -> AbstractContextManager[Any]:
         if autocast_dtype(self.input) == self.autocast:
@@ -75,18 +97,21 @@ class Call:
         return rows
 
     def logits(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        alias = weight.view_as(weight)  # which no scope further out takes for the output layer's
         with self.under_its_autocast():
-            return fastest_linear(self.checked(input, may_wait=True), weight, bias)
+            return fastest_linear(self.checked(input, may_wait=True), alias, bias)
 
     def compute(self) -> None:
         """All its values at once, so that a later write to one reaches its views and no copy."""
-        if self.is_computed:
-            return
         for entry in self.values:
             value = entry if isinstance(entry, Value) else entry()
-            if value is not None:
+            if value is not None and value.tensor is None:
                 value.compute()
-        self.is_computed, self.values = True, []
+        self.values = []
+
+    def read(self) -> None:
+        self.compute()
+        self.is_read = True
 
 
 class Value:
@@ -116,6 +141,12 @@ class Value:
                 self.tensor = self.step(self.earlier.tensor, *self.args, **self.kwargs)
         for hook in (self.hooks or {}).values():
             self.tensor.register_hook(hook)
+
+    def twin(self, call: Call) -> "Value":
+        earlier = None if self.earlier is None else self.earlier.twin(call)
+        twin = Value(call, earlier, self.step, self.args, self.kwargs)
+        twin.requires_grad = self.requires_grad
+        return twin
 
     def anew(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.earlier is None or self.step is None:
