@@ -5,11 +5,11 @@ from functools import partial
 import torch
 
 from fusezoo import ops
-from fusezoo.ops.gates import gated_halves
-from fusezoo.ops.reference.gates import GELU_TANH
+from fusezoo.layers import GeGLU
 from tests.entries.entry import ROW_SHAPES, Op, like_input
 
 GATE = ("gate_forward", "gate_backward")
+_GEGLU = GeGLU("tanh")
 
 
 def _joint(shape):
@@ -18,7 +18,7 @@ def _joint(shape):
 
 def _geglu_of_halves(library, x):
     if library is ops:
-        return gated_halves(x, GELU_TANH)
+        return _GEGLU.forward(x)
     half = x.shape[-1] // 2
     return library.geglu(x[..., :half], x[..., half:], "tanh")
 
