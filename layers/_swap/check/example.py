@@ -83,7 +83,7 @@ class Example:
             self.logits = {
                 name: None if output.value.call.is_fused else output.form.axis
                 for name, output in self.outputs().items()
-                if isinstance(output, Deferred) and not output.value.call.is_computed
+                if isinstance(output, Deferred) and not output.value.call.is_computed()
             }
 
     def step(self, reads_logits: bool = False) -> dict[str, Tensor]:
