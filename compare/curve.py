@@ -53,7 +53,7 @@ class Curve:
 
     def at(self, steps: Steps) -> "Curve":
         """The points at those of `steps` that it has."""
-        return self.where(np.isin(self.steps, steps))
+        return self if np.array_equal(self.steps, steps) else self.where(np.isin(self.steps, steps))
 
     def minus(self, other: "Curve") -> "Curve":
         ours, theirs = self.at(other.steps), other.at(self.steps)

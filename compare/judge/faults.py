@@ -79,7 +79,9 @@ def empty_cells(run: Run, name: str) -> Steps:
     curve = run.losses[name]
     rows = run.rows[~np.isin(run.rows, curve.steps)]
     before = curve.steps[np.maximum(np.searchsorted(curve.steps, rows) - 1, 0)]
-    return np.unique(rows[(rows > curve.first_step) & ((rows - before) % curve.interval == 0)])
+    # Validation may begin late.
+    start = max(0, curve.first_step - (curve.interval + 1) * (columns.split_of(name) == "train"))
+    return np.unique(rows[(rows > start) & ((rows - before) % curve.interval == 0)])
 
 
 def hidden_nan(run: Run) -> str | None:

@@ -13,7 +13,7 @@ import numpy as np
 from fusezoo.compare.errors import UnusableInput
 from fusezoo.compare.readers import columns
 from fusezoo.compare.readers.log import Log, open_text
-from fusezoo.compare.readers.table import Block, read_table
+from fusezoo.compare.readers.table import Block, is_needed, read_table
 
 _LINES_SEARCHED = 200
 _CELLS_IN_A_BLOCK = 400_000
@@ -21,12 +21,12 @@ _CELLS_IN_A_BLOCK = 400_000
 
 def read_csv(path: Path, metric: str | None = None) -> list[Log]:
     try:
-        return read_table(path, _blocks(path), metric)
+        return read_table(path, _blocks(path, metric), metric)
     except csv.Error as error:
         raise UnusableInput(f"{path} is not a CSV file: {error}") from None
 
 
-def _blocks(path: Path) -> Iterator[Block]:
+def _blocks(path: Path, metric: str | None) -> Iterator[Block]:
     import pandas  # Only now, so that --help and the other formats do not wait for it.
 
     with open_text(path) as file:
@@ -40,6 +40,9 @@ def _blocks(path: Path) -> Iterator[Block]:
     # Spare columns take in trailing separators, and show up a row that has too many cells.
     width = 1 + max(len(_split(line, delimiter)) for line in head)
     headings = _distinct(header)
+    needed = {i: heading for i, heading in enumerate(headings) if is_needed(heading, metric)}
+    spare = range(len(header), width)
+    sample = [cell for line in head[start:] for cell in _split(line, delimiter)]
     yield Block(dict.fromkeys(headings, np.empty(0, object)), np.empty(0, np.int64))
 
     with open_text(path) as file:
@@ -50,7 +53,8 @@ def _blocks(path: Path) -> Iterator[Block]:
                 sep=delimiter,
                 names=range(width),
                 index_col=False,
-                dtype=object,
+                # Making a string of each cell takes most of the time, and a byte is soon made.
+                dtype={i: object if i in needed or i in spare else "S1" for i in range(width)},
                 na_filter=False,
                 skipinitialspace=True,
                 skip_blank_lines=False,
@@ -58,14 +62,14 @@ def _blocks(path: Path) -> Iterator[Block]:
             )
             for frame, following in itertools.pairwise(itertools.chain[Any](frames, [None])):
                 rows = frame.iloc[:-1] if is_torn and following is None else frame
-                cells, lines = rows.to_numpy().T, rows.index.to_numpy() + start + 1
-                for column, row in zip(*np.nonzero(cells[len(header) :] != ""), strict=True):
-                    if cells[len(header) + column, row].strip():
-                        count = len(header) + np.flatnonzero(cells[len(header) :, row])[-1] + 1
+                lines, extra = rows.index.to_numpy() + start + 1, rows[list(spare)].to_numpy()
+                for row, column in np.argwhere(extra != ""):
+                    if extra[row, column].strip():
+                        count = len(header) + np.flatnonzero(extra[row])[-1] + 1
                         raise UnusableInput(
                             f"{path}, line {lines[row]}: {count} cells, for {len(header)} columns"
                         )
-                yield Block(dict(zip(headings, cells, strict=False)), lines)
+                yield Block({name: rows[i].to_numpy() for i, name in needed.items()}, lines, sample)
         except pandas.errors.ParserError as error:
             cause = str(error).strip().rpartition("error: ")[2]
             cause = re.sub(r"(?<=line )\d+", lambda line: str(int(line[0]) + start), cause)

@@ -22,7 +22,7 @@ _GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*(?!\1)([.,]\d+)?")
 _OTHER = {".": ",", ",": "."}
 
 
-def decimal_mark(steps: Cells, columns: Iterable[Cells]) -> tuple[str, str | None]:
+def decimal_mark(steps: Cells, columns: Iterable[Iterable[str]]) -> tuple[str, str | None]:
     """The mark, and if it had to be guessed, a cell that could also be read another way."""
     doubtful = None
     for cell in (cell.strip() for column in columns for cell in column):

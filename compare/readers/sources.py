@@ -87,9 +87,9 @@ def _read_file(path: Path, metric: str | None) -> list[Log]:
         start = file.read(2**16).lstrip()
     suffix = path.suffix.lower()
     has_an_object_a_line = re.match(r"\{.*\}\s*\n\s*\{", start) is not None
-    if suffix in _JSON_LINES or has_an_object_a_line:
+    if (suffix in _JSON_LINES and not start.startswith("[")) or has_an_object_a_line:
         logs = read_json_lines(path, metric)
-    elif suffix == ".json" or start.startswith("{"):
+    elif suffix in (".json", *_JSON_LINES) or start.startswith("{"):
         logs = trainer_state.read_json(path, metric)
     else:
         logs = read_csv(path, metric)

@@ -6,7 +6,7 @@ several runs: named in a `run` column, or as W&B does in headings such as `RUN -
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from fusezoo.compare.readers.numbers import Cells
 _RUN = ("run", "run_name", "run_id", "dir_name")
 _TAG = ("tag", "key", "metric")
 _SPLIT = ("split", "phase", "stage", "mode")
+_TWINS = ("__MIN", "__MAX")
 _TIME = "wall time"
 _EARLIEST_DATE = 1e9  # In seconds since 1970.
 
@@ -30,12 +31,23 @@ class Block:
     cells: Mapping[str, Cells]
     """By heading. An empty cell is ""."""
     lines: Steps
+    sample: Sequence[str] = ()
+    """Cells of columns that were not needed. They may still show the decimal mark."""
+
+
+def is_needed(heading: str, metric: str | None) -> bool:
+    name = heading.rpartition(" - ")[2]
+    is_key = columns.find([heading], [*columns.STEP, *columns.TIME, *_RUN, *_TAG, *_SPLIT])
+    return not name.endswith(_TWINS) and bool(is_key or columns.is_wanted(name, metric))
 
 
 def read_table(path: Path, blocks: Iterable[Block], metric: str | None) -> list[Log]:
-    table = _Table(path, metric)
+    table, rows = _Table(path, metric), 0
     for block in blocks:
         table.add(block)
+        rows += len(block.lines)
+    if not rows:
+        raise UnusableInput(f"{path} has no rows, so no loss column with values")
     return table.logs()
 
 
@@ -54,8 +66,10 @@ class _Table:
         if step is None:
             raise UnusableInput(f"{self._path}, line {block.lines[0]}: there is no 'step' column")
         if not self._mark and len(block.lines):
-            losses_first = sorted(block.cells, key=lambda heading: not columns.is_loss(heading))
-            samples = (block.cells[heading][:5000] for heading in losses_first)
+            losses_first = sorted(
+                block.cells, key=lambda heading: not columns.is_wanted(heading, None)
+            )
+            samples = [*(block.cells[heading][:5000] for heading in losses_first), block.sample]
             self._mark, doubtful = numbers.decimal_mark(block.cells[step], samples)
             self._doubtful = doubtful or ""
         for run, name_of, part in self._parts(block):
@@ -91,20 +105,19 @@ class _Table:
         whole_steps = np.where(numbered, steps, 0).astype(np.int64)
         time = columns.find(block.cells, columns.TIME)
         for heading, name in name_of.items():
-            if name.endswith(("__MIN", "__MAX")):
+            if name.endswith(_TWINS):
                 continue
             label, _, name = name.rpartition(" - ")
             self._names[name] = None
             if heading != time and not columns.is_wanted(name, self._metric):
                 continue
             values, filled, bad = numbers.parse(block.cells[heading], self._mark, heading)
+            # A column that is all text, such as dates, is passed over unless it is a loss.
+            if filled.any() or columns.is_loss(name):
+                self._refuse(block, heading, bad, "a number")
             if heading == time and name != self._metric:
                 name, filled = _TIME, filled & numbered
-            elif columns.is_loss(name) or not bad.any() or name == self._metric:
-                self._refuse(block, heading, bad, "a number")
-                self._refuse(block, step, filled & ~numbered, "a step number")
-            else:
-                continue
+            self._refuse(block, step, filled & ~numbered, "a step number")
             if filled.any():
                 self._points[label or run][name].append((whole_steps[filled], values[filled]))
         # W&B's rows are those of all its runs, and it spells a NaN out: its runs get none.

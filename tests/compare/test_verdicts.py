@@ -282,6 +282,10 @@ def test_a_nan_counts_in_a_loss_that_is_not_compared(tables, options):
     assert report["verdict"] == "disagree"
 
 
+def test_an_empty_first_cell_counts_too(tables):
+    assert tables({"loss": losses()}, {"loss": spoiled(None, step=1)})["verdict"] == "disagree"
+
+
 def test_columns_about_a_loss_are_no_losses(tables):
     about = {"loss_scale": losses(1), "best_val_loss": spoiled(math.inf), "loss_fn": ["ce"] * STEPS}
     assert (
