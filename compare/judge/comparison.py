@@ -161,6 +161,9 @@ def _judge_curves(result: Comparison, allow_bursts: bool) -> float:
     parted = sorted(((s, gaps) for s, gaps in partings if s is not None), key=lambda p: p[0])
     for step, gaps in parted:
         size, allowed = gaps.at(step)
+        if not math.isfinite(size):  # Already named as a fault.
+            result.disagrees = True
+            continue
         result.conclude(
             False,
             f"{gaps.metric} first diverges at step {step}: it differs by {size:.1e}, "
@@ -257,7 +260,7 @@ def _judge_energy(result: Comparison) -> bool:
 
 
 def _judge_by_seeds(result: Comparison, seeds: Sequence[Run], judged: Run) -> None:
-    seeds = [seed for seed in seeds if not faults_of(seed) and not unequal_lengths(seed, judged)]
+    seeds = [s for s in seeds if not (faults_of(s) or hidden_nan(s) or unequal_lengths(s, judged))]
     if len(seeds) < FEWEST_SEEDS:
         finding = f"judging unpaired runs takes {FEWEST_SEEDS} or more seeds of one of them"
         result.withhold("unpaired", finding)

@@ -103,7 +103,8 @@ class _Table:
         steps, _, _ = numbers.parse(block.cells[step], self._mark, step, whole=True)
         numbered = (steps == np.floor(steps)) & (steps >= 0) & (steps < 2**53)
         whole_steps = np.where(numbered, steps, 0).astype(np.int64)
-        time = columns.find(block.cells, columns.TIME)
+        # Not `eval/runtime`.
+        time = columns.find((h for h in name_of if columns.split_of(h) == "train"), columns.TIME)
         for heading, name in name_of.items():
             if name.endswith(_TWINS):
                 continue
@@ -147,10 +148,11 @@ class _Table:
             steps, values = map(np.concatenate, zip(*points.pop(name), strict=True))
             curve = Curve.of(steps, values)
             if name == _TIME:
-                log.wall_time = since_start(curve)
+                is_a_clock = 4 * (np.diff(curve.values) < 0).sum() < len(curve)  # Not durations.
+                log.wall_time = since_start(curve) if is_a_clock else Curve.of()
                 continue
             log.curves[name] = curve
-            if 2 * len(curve) <= len(steps) and columns.is_loss(name):
+            if 2 < 2 * len(curve) <= len(steps) and columns.is_loss(name):
                 log.notes.append(f"{name} has several rows for a step, of which the last counts")
         if self._rows[label]:
             log.rows = np.concatenate(self._rows.pop(label))

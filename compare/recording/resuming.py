@@ -26,7 +26,7 @@ def probe(model: nn.Module) -> list[float]:
 
 def steps_done(path: Path, now: list[float], batch: str | None) -> int | None:
     """None if the file is of some other run. `now` and `batch` are those of the step at hand."""
-    same, last, movement = [], None, 0.0
+    same, first, last, movement = [], None, None, 0.0
     for record in read_records(path) if path.exists() else ():
         if record["step"] == 0:
             continue
@@ -35,13 +35,15 @@ def steps_done(path: Path, now: list[float], batch: str | None) -> int | None:
         if record["probe"] == now:
             same.append(record)
         movement = math.dist(last["probe"], record["probe"]) if last else 0
-        last = record
-    if last is None:
+        first, last = first or record, record
+    if first is None or last is None:
         return 0
     # Steps at a rate of 0, or that a loss scaler skips, leave the weights as they are.
     repeated = [record for record in same if record["batch"] == batch]
     if repeated or (same and (same[0]["step"] == 1 or same[-1] is not last)):
         return int((repeated or same)[0]["step"]) - 1
     distance = math.dist(now, last["probe"])
+    if batch == first["batch"] and math.dist(now, first["probe"]) < distance:
+        return None  # The first step again, say in another dtype.
     is_next = distance <= max(_NEAR * math.hypot(*now), _MOVES * movement)
     return int(last["step"]) if is_next else None

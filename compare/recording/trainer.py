@@ -88,7 +88,6 @@ class TrainerRecorder(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._metrics:
             self._write_status("completed")
-        # A later evaluate() may be of other data, or of the best checkpoint and not the last.
         self._unhook()
 
     def _write_status(self, status: str) -> None:
@@ -98,7 +97,7 @@ class TrainerRecorder(TrainerCallback):  # type: ignore[misc]
     def _unhook(self) -> None:
         for handle in self._hooks.handles if self._hooks else ():
             handle.remove()
-        self._hooks = self._metrics = None
+        self._hooks = None
 
 
 class _Hooks:

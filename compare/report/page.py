@@ -20,7 +20,8 @@ h1 { font-size: 1.6rem; line-height: 1.25; }
 img { max-width: 100%; margin-top: 1rem; }
 table { display: block; overflow-x: auto; border-collapse: collapse;
         font-variant-numeric: tabular-nums; }
-th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd; }
+th, td { padding: .3rem .6rem; text-align: left; white-space: nowrap;
+         border-bottom: 1px solid #ddd; }
 .agree { color: #1a7f37; } .disagree { color: #c62828; } .undecidable { color: #9a6700; }
 </style>"""
 

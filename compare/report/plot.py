@@ -135,15 +135,20 @@ def _draw_ranking(ranking: Ranking) -> Figure:
     # One run that blew up would flatten all the others.
     for axes in panels.values():
         starts = _drawable([np.asarray(line.get_ydata())[:1].sum() for line in axes.lines])
-        low, ceiling = axes.dataLim.ymin, 1.5 * np.fmax.reduce(starts)
+        low, ceiling = axes.dataLim.ymin, 1.3 * np.median(np.nan_to_num(starts))
         if 0 <= low < ceiling < axes.dataLim.ymax / 2:
             axes.set_ylim(low - 0.05 * (ceiling - low), ceiling)
+    finals = [0 if place.failure else place.loss for place in places]
+    longest = 3 * np.median([abs(final) for final in finals if final] or 0)
     _draw_bars(
         below.add_subplot(label="ranking"),
-        f"Final {_label(ranking.metric)}",
+        f"Final {_label(ranking.metric)}" + " (long bars are cut)" * bool(max(finals) > longest),
         [_label(place.label, 2 * _LONGEST_NAME) for place in places],
-        [0 if place.failure else place.loss for place in places],
-        [_label(place.failure or f"{place.loss:#.5g}", 2 * _LONGEST_NAME) for place in places],
+        [min(final, longest) for final in finals],
+        [
+            _label(place.failure or summary.number(place.loss), 2 * _LONGEST_NAME)
+            for place in places
+        ],
         looks,
     )
     figure.suptitle(_label(summary.headline(ranking), 2 * _LONGEST_NAME), size=13, weight="bold")
@@ -243,7 +248,8 @@ def _draw_differences(axes: Axes, comparisons: list[Comparison], looks: Looks) -
         name, step = _label(wrong.gradients[0].parameter), wrong.gradient_step
         label = f"gradient of {name} differs at step {step}"
         axes.plot([], [], "X", color=looks[wrong.run]["color"], label=label)
-    largest = np.max([gaps.largest for _, gaps in shown], initial=0)
+    sizes = (np.abs(_drawable(gaps.differences.values)) for _, gaps in shown)
+    largest = max((np.nanmax(size, initial=0) for size in sizes), default=0)
     metrics = _label(", ".join(dict.fromkeys(gaps.metric for _, gaps in shown)))
     kind = "" if all(c.paired for c in comparisons) else ", not paired"
     title = f"{metrics} minus the baseline's (largest {largest:.1e}{kind})"

@@ -28,6 +28,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def number(loss: float | None) -> str:
+    return _ABSENT if loss is None else f"{loss:#.5g}".removesuffix(".")
+
+
 def headline(outcome: Study | Ranking) -> str:
     if isinstance(outcome, Study):
         return f"Verdict: {_VERDICTS[outcome.verdict]}"
@@ -37,7 +41,7 @@ def headline(outcome: Study | Ranking) -> str:
     name = f" ({best.run.name})"
     name = "" if best.label == best.run.name or best.label.endswith(name) else name
     tie = f", tied with {len(tied)} more" if tied else ""
-    return f"Best: {best.label}{name}, with {best.metric} {best.loss:#.5g}{tie}"
+    return f"Best: {best.label}{name}, with {best.metric} {number(best.loss)}{tie}"
 
 
 def title_of(comparison: Comparison) -> str:
@@ -60,13 +64,13 @@ def runs_table(runs: list[Run]) -> Table:
 
 def ranking_table(ranking: Ranking) -> Table:
     rows = []
-    for number, place in enumerate(ranking.places, 1):
+    for rank, place in enumerate(ranking.places, 1):
         cells = _cells(place.run)
         rows.append(
             {
-                "rank": _ABSENT if place.failure else str(number),
+                "rank": _ABSENT if place.failure else str(rank),
                 "settings": _ABSENT if place.label == place.run.name else place.label,
-                f"final {ranking.metric}": f"{place.loss:#.5g}",
+                f"final {ranking.metric}": number(place.loss),
                 **{key: cells[key] for key in ("run", "last step", "time")},
                 "failure": place.failure or _ABSENT,
             }
@@ -105,8 +109,8 @@ def _cells(run: Run) -> dict[str, str]:
     return {
         "run": run.name,
         "last step": str(run.last_step),
-        "last loss": show(run.loss.last_value, "{:#.5g}"),
-        "val_loss": show(_val_loss(run), "{:#.5g}"),
+        "last loss": number(run.loss.last_value),
+        "val_loss": number(_val_loss(run)),
         "precision": _PRECISIONS.get(run.precision or "", _ABSENT),
         "energy": show(run.figure("energy"), "{:#.6g}"),
         "time": show(run.wall_time.last_value if run.wall_time else None, "{:.1f} s"),

@@ -54,7 +54,7 @@ def logged(trainer, key):
 
 @either
 def test_a_swapped_model_agrees(tmp_path, stock, kind):
-    swap(model := gpt2())
+    swap(model := gpt2(), loss=True)
     assert_agree(tmp_path, stock[kind], RUNNERS[kind](tmp_path / "fused", model))
 
 
@@ -180,6 +180,18 @@ def test_dropout_is_named_and_the_advice_works(tmp_path, kind):
     assert report["verdict"] == "undecidable"
     assert "register_swap_rule(torch.nn.Dropout, None)" in report["comparisons"][0]["likely_cause"]
     assert_agree(tmp_path, folders[0], folders[2])
+
+
+def test_the_same_start_in_another_dtype_is_no_resume(tmp_path):
+    loop(tmp_path)
+    with pytest.warns(UserWarning, match="held a run with other weights"):
+        assert read(loop(tmp_path, gpt2().half(), range(1))).last_step == 1
+
+
+def test_an_evaluation_after_training_is_recorded(tmp_path):
+    trainer = make_trainer(tmp_path, record=True, max_steps=2, eval_strategy="no")
+    trainer.train()
+    assert {2: trainer.evaluate()["eval_loss"]} == points(read(tmp_path).val_loss)
 
 
 def test_precision_is_recorded(tmp_path):

@@ -105,7 +105,8 @@ def test_draws_degenerate_curves(tmp_path, draw, curve):
     (tmp_path / "a.csv").write_text(
         "step,loss\n" + "".join(f"{i},{x}\n" for i, x in enumerate(curve))
     )
-    assert "loss by step" in texts(draw(tmp_path / "a.csv", tmp_path / "a.csv"))
+    for options in ([], ["--rank"]):
+        assert "loss by step" in texts(draw(tmp_path / "a.csv", tmp_path / "a.csv", *options))
 
 
 def test_a_long_curve_is_thinned_and_keeps_its_spikes(tmp_path, draw):
@@ -118,11 +119,16 @@ def test_a_long_curve_is_thinned_and_keeps_its_spikes(tmp_path, draw):
 
 
 def test_a_ranking_has_a_named_bar_for_each_run(tmp_path, draw):
-    for lr, final in [(0.1, 3.0), (0.2, 2.0), (0.3, math.nan)]:
+    for lr, final in [(0.1, 3.0), (0.2, 2.0), (0.3, math.nan), (0.4, 1e6)]:
         write_run(tmp_path / "sweep" / str(lr), val_loss=final, config={"lr": lr})
     (bars,) = (a for a in draw(tmp_path / "sweep", "--rank").axes if a.get_label() == "ranking")
-    assert [label.get_text() for label in bars.get_yticklabels()] == ["lr=0.2", "lr=0.1", "lr=0.3"]
-    assert [bar.get_width() for bar in bars.patches] == [2, 3, 0]
+    assert [label.get_text() for label in bars.get_yticklabels()] == [
+        "lr=0.2",
+        "lr=0.1",
+        "lr=0.4",
+        "lr=0.3",
+    ]
+    assert [bar.get_width() for bar in bars.patches] == [2, 3, 9, 0]
     assert (
         "Best: lr=0.2 (0.2), with val_loss 2.0000"
         in Page(tmp_path / "comparison/compare.html").text
