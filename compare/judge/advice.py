@@ -1,10 +1,14 @@
 """The likely cause of an undecidable comparison, and what to run next."""
 
+import math
 import re
 import shlex
 
 from fusezoo.compare.judge.comparison import Comparison
+from fusezoo.compare.judge.gaps import Gaps
 from fusezoo.compare.judge.noise import NOISE, loss_scale
+from fusezoo.compare.judge.settings import swept_keys
+from fusezoo.compare.readers import columns
 from fusezoo.compare.readers.runs import Run
 
 _KEEP_MASKS = (
@@ -22,7 +26,12 @@ def advise(result: Comparison, command: str) -> None:
         result.likely_cause = cause
         result.findings += [f"likely cause: {cause}", f"next: {result.next_command}"]
     elif result.diverging and not _is_recorded(result):
-        if _dropouts(result):
+        if _could_be_a_resume(result.diverging):
+            result.findings.append(
+                "no other point differs: if a Trainer was resumed between two logging steps, "
+                f"its next mean covers fewer steps. Use {_RECORD}"
+            )
+        elif _dropouts(result):
             result.findings.append(f"note that {_dropouts(result)}, and {_KEEP_MASKS}")
         elif _could_be_bfloat16(result, result.diverging.largest):
             result.findings.append("float32 is assumed; for 16-bit runs, give --precision")
@@ -39,11 +48,11 @@ def _explain(result: Comparison, command: str) -> tuple[str, str]:
     if result.doubt == "columns":
         names = " against ".join(", ".join(r.losses) for r in (baseline, run))
         return f"the losses have different names ({names})", f"rename a column, then: {command}"
+    often = f"with logging_steps=1 (Trainer) or log_every_n_steps=1 (Lightning), {again}"
     if result.doubt == "points":
-        return (
-            "the loss is logged too seldom, or at different steps",
-            f"with logging_steps=1 (Trainer) or log_every_n_steps=1 (Lightning), {again}",
-        )
+        return "the loss is logged too seldom, or at different steps", often
+    if result.doubt == "mean":
+        return f"they parted after step {run.last_step}, the last logged, or were resumed", often
     return _explain_unpaired(result, command, again)
 
 
@@ -65,6 +74,12 @@ def _explain_unpaired(result: Comparison, command: str, again: str) -> tuple[str
         return cause, f"with one data seed and batch size, {again}; {by_seeds}"
     if "masks" in reasons:
         return f"dropout: {_KEEP_MASKS}", f"with the same masks, {again}; {by_seeds}"
+    if swept := swept_keys([result.baseline, result.run]):
+        also = f"; or dropout: {_dropouts(result)}, and {_KEEP_MASKS}" if _dropouts(result) else ""
+        return (
+            f"they differ in {', '.join(swept[:3])}{also}",
+            f"to see which is better: {command} --rank",
+        )
     if _dropouts(result):
         return (
             f"dropout: {_dropouts(result)}, and {_KEEP_MASKS}",
@@ -98,6 +113,11 @@ def _dropouts(result: Comparison) -> str | None:
         if is_rate and re.fullmatch(r"0?\.0*[1-9]\d*", value):
             return f"{key} is {value}"
     return None
+
+
+def _could_be_a_resume(gaps: Gaps) -> bool:
+    is_a_mean = gaps.differences.interval > 1 and columns.split_of(gaps.metric) == "train"
+    return is_a_mean and len(gaps.too_wide) == 1 and math.isfinite(gaps.largest)
 
 
 def _could_be_bfloat16(result: Comparison, difference: float) -> bool:

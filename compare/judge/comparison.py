@@ -8,15 +8,27 @@ from typing import Literal
 import numpy as np
 
 from fusezoo.compare.judge import pairing
-from fusezoo.compare.judge.faults import empty_cells, faults_of, hidden_nan, unequal_lengths
-from fusezoo.compare.judge.gaps import Gaps, first_parting, measure_gaps, shared_losses
+from fusezoo.compare.judge.faults import (
+    blank_losses,
+    empty_cells,
+    faults_of,
+    hidden_nan,
+    unequal_lengths,
+)
+from fusezoo.compare.judge.gaps import (
+    Gaps,
+    first_parting,
+    gap_in_overall_means,
+    measure_gaps,
+    shared_losses,
+)
 from fusezoo.compare.judge.noise import loss_scale, noise_of
 from fusezoo.compare.judge.seed_band import FEWEST_SEEDS, SeedBand, final_values, seed_band
 from fusezoo.compare.readers import columns
 from fusezoo.compare.readers.runs import Run
 
 Verdict = Literal["agree", "undecidable", "disagree"]
-Doubt = Literal["columns", "points", "hidden NaN", "unpaired"]
+Doubt = Literal["columns", "points", "mean", "hidden NaN", "unpaired"]
 
 _PARAMETERS_NAMED = 3
 _FEWEST_POINTS = 5
@@ -107,7 +119,8 @@ def judge(result: Comparison, seeds: Sequence[Run], judged: Run, allow_bursts: b
     faults = [*faults_of(baseline), *faults_of(run), *unequal_lengths(baseline, run)]
     for fault in [*faults, *_lost_values(baseline, run)]:
         result.conclude(False, fault)
-    for sign in filter(None, map(hidden_nan, (baseline, run))):
+    blanks = [*blank_losses(baseline, run), *blank_losses(run, baseline)]
+    for sign in filter(None, [hidden_nan(baseline), hidden_nan(run), *blanks]):
         result.withhold("hidden NaN", sign)
     if _judge_energy(result):
         return
@@ -178,6 +191,8 @@ def _judge_curves(result: Comparison, allow_bursts: bool) -> float:
             f"{gaps.metric} stays within rounding noise: it differs by at most "
             f"{gaps.largest:.1e} over {steps}"
         )
+    if gap := gap_in_overall_means(result.baseline, result.run, main):
+        result.withhold("mean", f"but the Trainer's mean loss of all steps differs by {gap:.1e}")
     unchecked = {*result.baseline.losses} - {gaps.baseline_metric for gaps in result.gaps}
     unchecked |= {*result.run.losses} - {gaps.metric for gaps in result.gaps}
     if unchecked:

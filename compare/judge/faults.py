@@ -84,10 +84,25 @@ def empty_cells(run: Run, name: str) -> Steps:
     return np.unique(rows[(rows > start) & ((rows - before) % curve.interval == 0)])
 
 
+def blank_losses(run: Run, other: Run) -> list[str]:
+    """Our own files always have a `val_loss` column, and spell a NaN out."""
+    valued = {columns.meaning(name) for name in other.losses}
+    valued -= {columns.meaning(name) for name in run.losses}
+    return [
+        f"{name} of {run.name} is empty throughout, as a NaN may be written"
+        for name in run.blank
+        if columns.meaning(name) in valued and not (run.evidence and name == "val_loss")
+    ]
+
+
 def hidden_nan(run: Run) -> str | None:
     """How a NaN looks after a logger has replaced it."""
     loss = run.loss
     above = np.flatnonzero(loss.values)
+    if not above.size and len(loss) > 1 and columns.is_loss(run.metric):
+        return (
+            f"{run.metric} of {run.name} is always exactly 0, which is how the Trainer logs a NaN"
+        )
     if above.size and above[-1] + 1 < len(loss) and loss.values[above[-1]] > _FAR_FROM_ZERO:
         return (
             f"{run.metric} of {run.name} drops to exactly 0 at step {loss.steps[above[-1] + 1]} "

@@ -100,6 +100,24 @@ def _means(curve: Curve, ends: Steps) -> Values:
     return np.diff(totals, prepend=0) / np.diff(counts, prepend=0)
 
 
+def gap_in_overall_means(a: Run, b: Run, main: Gaps) -> float | None:
+    """Of two runs whose curves agree, unless rounding or a resume accounts for it."""
+    if not (gap := a.overall_mean.minus(b.overall_mean)):
+        return None
+    steps, allowed = gap.last_step, max(main.allowed.max(), main.largest)
+    with np.errstate(all="ignore"):
+        for whole, resumed in [(a, b), (b, a)]:
+            loss, mean = resumed.loss, resumed.overall_mean.last_value
+            starts = np.append(0, loss.steps[loss.steps < steps])
+            before = np.append(0, np.cumsum(loss.values[: len(starts) - 1] * np.diff(starts)))
+            since = whole.overall_mean.last_value * steps - before
+            # By its version, the Trainer divides by the steps since it last started, or by all.
+            for count in (steps - starts, steps):
+                if (np.abs(since - mean * count) <= allowed * steps).any():
+                    return None
+    return abs(gap.last_value)
+
+
 def first_parting(gaps: Gaps, main: Gaps, allow_bursts: bool) -> int | None:
     wide = gaps.too_wide
     if allow_bursts and wide.size:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from fusezoo.compare.judge.faults import hidden_nan, non_finite, truncation
 from fusezoo.compare.judge.gaps import shared_losses
-from fusezoo.compare.judge.study import config_differences, warnings_about
+from fusezoo.compare.judge.settings import telling_differences
+from fusezoo.compare.judge.study import warnings_about
 from fusezoo.compare.readers.runs import Run
 
 _SETTINGS_IN_A_LABEL = 4
@@ -74,7 +75,7 @@ def _failure(run: Run) -> str | None:
 
 def _labels(runs: list[Run]) -> list[str]:
     """The settings that differ, and the run's name where those do not tell it apart."""
-    differences = config_differences(runs)
+    differences = telling_differences(runs)
     # Those that every run has, and that take the most values, say the most.
     telling = sorted(differences, key=lambda k: (None in differences[k], -len({*differences[k]})))
     keys = [key for key in differences if key in telling[:_SETTINGS_IN_A_LABEL]]

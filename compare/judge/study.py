@@ -1,18 +1,13 @@
 """Chooses which run is held against which, and sums up the verdicts."""
 
-import re
 from dataclasses import dataclass
 
 from fusezoo.compare.judge.advice import advise
 from fusezoo.compare.judge.comparison import Comparison, Verdict, judge, pair_up
 from fusezoo.compare.judge.faults import faults_of
 from fusezoo.compare.judge.seed_band import FEWEST_SEEDS
+from fusezoo.compare.judge.settings import swept_keys
 from fusezoo.compare.readers.runs import Run
-
-# Settings that choose how the same training is carried out, or another draw of it.
-_NO_HYPER_PARAMETER = re.compile(
-    r"layers|compile|fused|.*seed|.*(_target_|precision|devices|strategy|_version)|bf16|fp16"
-)
 
 
 @dataclass
@@ -29,16 +24,6 @@ class Study:
         if self.faults or "disagree" in verdicts:
             return "disagree"
         return "undecidable" if "undecidable" in verdicts else "agree"
-
-
-def config_differences(runs: list[Run]) -> dict[str, list[str | None]]:
-    """Each key on which the runs differ, with every run's value."""
-    keys = dict.fromkeys(key for run in runs for key in run.config)
-    return {
-        key: [run.config.get(key) for run in runs]
-        for key in keys
-        if len({run.config.get(key) for run in runs if run.config}) > 1
-    }
 
 
 def study_runs(runs: list[Run], tolerance: float | None, command: str) -> Study:
@@ -103,11 +88,9 @@ def _seeds_of(first: Run, runs: list[Run], presume: bool) -> list[Run]:
 
 def _hint_to_rank(study: Study, command: str) -> str | None:
     runs = study.runs
-    swept = [
-        key
-        for key, values in config_differences(runs).items()
-        if None not in values and not _NO_HYPER_PARAMETER.fullmatch(key)
-    ]
+    swept = swept_keys(runs)
+    if study.verdict == "agree":  # Then one batch was split in two ways.
+        swept = [key for key in swept if "batch" not in key and "accumulat" not in key]
     is_sweep = any(run.sweep for run in runs) or len(runs) > 2
     if swept and (is_sweep or study.verdict != "agree"):
         return f"the runs differ in {', '.join(swept[:3])}; if on purpose, run: {command} --rank"

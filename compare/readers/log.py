@@ -24,6 +24,8 @@ class Log:
     columns: list[str] = field(default_factory=list)
     curves: dict[str, Curve] = field(default_factory=dict)
     """The columns that are wanted and have values."""
+    blank: list[str] = field(default_factory=list)
+    """The losses that have a column, and no value in it."""
     wall_time: Curve = field(default_factory=Curve.of)
     rows: Steps = field(default_factory=lambda: Curve.of().steps)
     """The steps that have a row, in formats that may write a NaN as an empty cell."""
@@ -47,12 +49,13 @@ class Log:
         )
 
 
-def check_size(path: Path) -> None:
-    if (size := path.stat().st_size) > LARGEST_FILE:
-        raise UnusableInput(
-            f"{path} is too large: {size / 2**20:,.0f} MiB, and the limit is "
-            f"{LARGEST_FILE // 2**20} MiB a file; export its step and loss columns alone"
-        )
+def check_size(*paths: Path) -> None:
+    for path in paths:
+        if (size := path.stat().st_size) > LARGEST_FILE:
+            raise UnusableInput(
+                f"{path} is too large: {size / 2**20:,.0f} MiB, and the limit is "
+                f"{LARGEST_FILE // 2**20} MiB a file; export its step and loss columns alone"
+            )
 
 
 def open_text(path: Path) -> TextIO:

@@ -55,6 +55,13 @@ class Run(Log):
         return self.losses[self.val_metric] if self.val_metric else Curve.of()
 
     @property
+    def overall_mean(self) -> Curve:
+        """The Trainer's one `train_loss`, which also covers the steps after the last `loss`."""
+        twins = (n for n in self.curves if columns.meaning(n) == columns.meaning(self.metric))
+        name = next((n for n in twins if n != self.metric and len(self.curves[n]) == 1), None)
+        return self.curves[name] if name else Curve.of()
+
+    @property
     def kernel_calls(self) -> dict[str, int]:
         calls = self.summary.get("kernel_calls")
         items = calls.items() if isinstance(calls, dict) else ()
@@ -145,15 +152,14 @@ def _compared(log: Log, metric: str | None) -> list[str]:
 
 
 def _without_twins(log: Log, losses: list[str]) -> Iterator[str]:
-    """Leaves out two that say nothing new, and mislead after a resume. A NaN in them counts."""
+    """Leaves out two that are no curves by step. A NaN in them counts."""
     seen = set()
     for name in losses:
         split, stem = columns.meaning(name)
-        # The Trainer's one `train_loss`, beside `loss`, is the mean since it last started.
-        is_summary = (split, stem) in seen and len(log.curves[name]) == 1
+        is_overall_mean = split == "train" and (split, stem) in seen and len(log.curves[name]) == 1
         # Lightning's `val_loss_step`, beside `val_loss_epoch`, is by batch and not by step.
         is_by_batch = stem.endswith("_step") and (split, stem.removesuffix("_step")) in seen
-        if not (is_summary or is_by_batch):
+        if not (is_overall_mean or is_by_batch):
             yield name
         seen.add((split, stem))
 

@@ -42,6 +42,8 @@ def read_yaml(path: Path) -> dict[str, str]:
         if (visited := visited + 1) > _MOST_YAML_NODES:
             raise ValueError("it has too many entries")
         if isinstance(node, yaml.ScalarNode):
+            if re.fullmatch(r"-?\d\.0e[-+]\d+", node.value):  # YAML's 1.0e-08 is JSON's 1e-08.
+                return repr(float(node.value))
             return node.value or node.tag.partition("python/name:")[2]
         if node in parents:
             return "..."

@@ -28,10 +28,9 @@ def find_sources(path: Path) -> list[Source]:
     if not path.exists():
         raise UnusableInput(f"{path} does not exist")
     if not path.is_dir():
-        check_size(path)
-        return [functools.partial(_read_file, path)]
+        return [_file_source(path)]
     sources = list(_in_folder(path)) or [
-        functools.partial(_read_file, file)
+        _file_source(file)
         for file in sorted(path.rglob("*"), key=lambda file: _by_value(str(file)))
         if file.suffix.lower() in _LOOSE_FILES and file.name != evidence_file.FILE_NAME
     ]
@@ -43,14 +42,19 @@ def find_sources(path: Path) -> list[Source]:
     return sources
 
 
+def _file_source(path: Path) -> Source:
+    check_size(path)
+    return functools.partial(_read_file, path)
+
+
 def _in_folder(folder: Path) -> Iterator[Source]:
     entries = sorted(folder.iterdir(), key=lambda entry: _by_value(entry.name))
     names = {entry.name for entry in entries}
     if metrics := next((folder / name for name in _METRICS if name in names), None):
-        check_size(metrics)
-        yield functools.partial(_read_file, metrics)
+        yield _file_source(metrics)
         return
-    if trainer_state.state_files(folder):
+    if states := trainer_state.state_files(folder):
+        check_size(*states)
         yield lambda metric: [trainer_state.read_output_dir(folder, metric)]
         return
     if "config.yaml" in names and names & {"launch.json", "summary.json"}:
@@ -60,6 +64,7 @@ def _in_folder(folder: Path) -> Iterator[Source]:
     splits = [entry for entry in below if columns.names_a_split(entry.name) and _events_in(entry)]
     splits = splits if len({columns.split_of(entry.name) for entry in splits}) > 1 else []
     if events := [file for part in [folder, *splits] for file in _events_in(part)]:
+        check_size(*events)
         yield lambda metric: [_with_neighbours(read_events(folder, events, metric), folder)]
     for entry in below:
         if entry not in splits:
@@ -96,6 +101,7 @@ def _read_file(path: Path, metric: str | None) -> list[Log]:
     # A file under another name is a loose export: its neighbours may be about another run.
     if path.name in _METRICS and len(logs) == 1:
         _with_neighbours(logs[0], path.parent).path = path.parent
+        logs[0].notes += trainer_state.contradictions(logs[0], path)
     return logs
 
 

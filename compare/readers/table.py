@@ -60,6 +60,7 @@ class _Table:
             lambda: defaultdict(list)
         )
         self._rows: dict[str, list[Steps]] = defaultdict(list)
+        self._losses: dict[str, set[str]] = defaultdict(set)
 
     def add(self, block: Block) -> None:
         step = columns.find((h for h in block.cells if " - " not in h), columns.STEP)
@@ -113,6 +114,8 @@ class _Table:
             if heading != time and not columns.is_wanted(name, self._metric):
                 continue
             values, filled, bad = numbers.parse(block.cells[heading], self._mark, heading)
+            if columns.is_loss(name) and not label:
+                self._losses[run].add(name)
             # A column that is all text, such as dates, is passed over unless it is a loss.
             if filled.any() or columns.is_loss(name):
                 self._refuse(block, heading, bad, "a number")
@@ -154,6 +157,7 @@ class _Table:
             log.curves[name] = curve
             if 2 < 2 * len(curve) <= len(steps) and columns.is_loss(name):
                 log.notes.append(f"{name} has several rows for a step, of which the last counts")
+        log.blank = sorted(self._losses[label] - log.curves.keys())
         if self._rows[label]:
             log.rows = np.concatenate(self._rows.pop(label))
         return log

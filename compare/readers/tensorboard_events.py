@@ -11,7 +11,7 @@ from typing import Any
 from fusezoo.compare.curve import Curve
 from fusezoo.compare.errors import UnusableInput
 from fusezoo.compare.readers import columns
-from fusezoo.compare.readers.log import Log, check_size
+from fusezoo.compare.readers.log import Log
 from fusezoo.compare.readers.settings import flatten
 from fusezoo.compare.readers.table import since_start
 
@@ -27,8 +27,6 @@ def is_event_file(name: str) -> bool:
 def read_events(path: Path, files: Sequence[Path], metric: str | None = None) -> Log:
     """One run, from files in the order written. A later one takes over where it begins."""
     log = Log(path, may_be_no_run=True)
-    for file in files:
-        check_size(file)
     for file in files:
         # Keras and `add_scalars` keep `train` and `validation` apart in folders, under one tag.
         prefix = "" if path in (file, file.parent) else f"{file.parent.name}/"

@@ -1,6 +1,7 @@
 """Reads what the transformers Trainer saves: `trainer_state.json`, and the settings beside it."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,26 @@ def read_output_dir(folder: Path, metric: str | None) -> Log:
     log.path = folder
     _add_settings(log, folder)
     return log
+
+
+def contradictions(recorded: Log, file: Path) -> list[str]:
+    """An `output_dir` may be used again without a recorder, and keep the old recording."""
+    if not (state_files(file.parent) and (each := recorded.curves.get("train_loss"))):
+        return []
+    try:
+        logged = read_output_dir(file.parent, None).curves["loss"]
+    except (UnusableInput, KeyError):
+        return []
+    since = logged.steps[:-1].max(initial=0)
+    values = each.values[(since < each.steps) & (each.steps <= logged.last_step)].tolist()
+    mean = sum(values) / len(values) if values else math.nan
+    if not abs(mean - logged.last_value) > 1e-4 * max(1, abs(mean) / 10):
+        return []
+    return [
+        f"at step {logged.last_step} the Trainer logged {logged.last_value:.5g}, but {file.name}, "
+        f"which is compared, has {mean:.5g}: one is left from an earlier run, or compute_loss "
+        f"adds to the model's loss. To compare the Trainer's, give the {FILE_NAME}"
+    ]
 
 
 def read_json(path: Path, metric: str | None = None) -> list[Log]:

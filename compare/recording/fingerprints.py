@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from fusezoo.compare.readers.evidence_file import PROJECTIONS, Summaries
@@ -24,6 +25,8 @@ def digest(data: bytes) -> int:
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
     if isinstance(batch, torch.Tensor):
         yield batch
+    elif isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf":
+        yield torch.from_numpy(batch.copy())
     elif isinstance(batch, Mapping | list | tuple):
         for item in batch.values() if isinstance(batch, Mapping) else batch:
             yield from tensors_in(item)

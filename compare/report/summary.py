@@ -6,7 +6,8 @@ from typing import Any
 
 from fusezoo.compare.judge.comparison import Comparison
 from fusezoo.compare.judge.ranking import Ranking
-from fusezoo.compare.judge.study import Study, config_differences
+from fusezoo.compare.judge.settings import config_differences
+from fusezoo.compare.judge.study import Study
 from fusezoo.compare.readers.runs import Run
 
 Table = list[list[str]]

@@ -81,6 +81,34 @@ def test_a_resumed_trainer_is_one_run(tmp_path, trained):
     assert compare(tmp_path / "out", trained[0], tmp_path / "run")[0] == 0
 
 
+def test_a_resume_between_logging_steps_is_named(tmp_path):
+    options = {"logging_steps": 2, "save_steps": 3, "eval_strategy": "no"}
+    whole = fit(tmp_path / "whole", **options)
+    resumed = fit(tmp_path / "resumed", resume=str(whole / "checkpoint-3"), **options)
+    assert "resumed between two logging steps" in findings(compare(tmp_path, whole, resumed)[1])
+
+
+def test_a_fault_after_the_last_logged_step_shows_in_the_trainers_mean(tmp_path):
+    def run(name, factor=1, resume=None):
+        options = {"max_steps": 5, "logging_steps": 2, "save_steps": 2, "eval_strategy": "no"}
+        trainer = make_trainer(tmp_path / name, **options)
+
+        def spoil(model, inputs, output):
+            output["loss"] = output["loss"] * (factor if trainer.state.global_step == 4 else 1)
+
+        trainer.model.register_forward_hook(spoil)
+        trainer.train(resume and str(resume))
+        trainer.save_state()
+        return tmp_path / name
+
+    stock = run("stock")
+    status, report = compare(tmp_path, stock, run("late", 1.01))
+    assert status == 1
+    assert "they parted after step 4" in findings(report)
+    for step in (2, 4):
+        assert compare(tmp_path, stock, run(f"{step}", resume=stock / f"checkpoint-{step}"))[0] == 0
+
+
 def test_means_over_different_intervals_are_compared_as_means(tmp_path):
     runs = [fit(tmp_path / str(every), max_steps=12, logging_steps=every) for every in (1, 2)]
     status, report = compare(tmp_path / "out", *runs)

@@ -156,8 +156,9 @@ def test_a_huge_file_is_refused_before_anything_is_read(tmp_path, capsys, name):
     (tmp_path / "damaged.csv").write_text("nothing")
     with (tmp_path / name).open("wb") as file:
         file.truncate(LARGEST_FILE + 2**20)
-    assert compare(tmp_path / "out", tmp_path / "damaged.csv", tmp_path / name)[0] == 2
-    assert "513 MiB, and the limit is 512 MiB" in capsys.readouterr().err
+    for path in (tmp_path / name, tmp_path):
+        assert compare(tmp_path / "out", tmp_path / "damaged.csv", path)[0] == 2
+        assert "513 MiB, and the limit is 512 MiB" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

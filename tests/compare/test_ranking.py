@@ -21,7 +21,6 @@ def test_orders_by_validation_loss_and_names_the_best(tmp_path, sweep, capsys):
     status, report = compare(tmp_path / "out", sweep, "--rank")
     assert (status, report["best"], report["ranked_by"]) == (0, "lr-0.003", "val_loss")
     expected = [(f"optim.lr={lr}", FINAL[lr]) for lr in sorted(FINAL, key=FINAL.get)]
-    expected[-1] = ("optim.lr=1.0e-05", 3.9)
     assert [(place["label"], place["loss"]) for place in report["ranking"]] == expected
     assert capsys.readouterr().out.endswith(
         "Best: optim.lr=0.003 (lr-0.003), with val_loss 2.1000\n"
@@ -42,6 +41,18 @@ def test_stock_against_fused_gets_no_hint(tmp_path):
     write_run(tmp_path / "sweep/a")
     write_run(tmp_path / "sweep/b", losses(1), config={"layers": "fused"})
     assert compare(tmp_path / "out", tmp_path / "sweep")[1]["hint"] is None
+
+
+def test_what_is_logged_is_no_hyper_parameter(tmp_path):
+    for number, lr in enumerate([0.1, 0.2]):
+        config = {"learning_rate": lr, "report_to": str(number), "save_steps": number}
+        folder = write_run(tmp_path / f"sweep/{lr}", losses(number), config=config)
+        (folder / "evidence.jsonl").unlink()
+    (entry,) = compare(tmp_path / "out", tmp_path / "sweep")[1]["comparisons"]
+    assert entry["likely_cause"] == "they differ in learning_rate"
+    assert entry["next_command"].endswith("sweep --rank")
+    ranking = compare(tmp_path / "out", tmp_path / "sweep", "--rank")[1]["ranking"]
+    assert {place["label"] for place in ranking} == {"learning_rate=0.1", "learning_rate=0.2"}
 
 
 def test_a_failed_run_is_last_or_left_out_and_never_best(tmp_path, sweep):

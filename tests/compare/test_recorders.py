@@ -188,6 +188,21 @@ def test_the_same_start_in_another_dtype_is_no_resume(tmp_path):
         assert read(loop(tmp_path, gpt2().half(), range(1))).last_step == 1
 
 
+def test_a_recording_left_from_an_earlier_run_is_named(tmp_path):
+    assert not read(recorded_fit(tmp_path, logging_steps=3)).notes
+    (note,) = read(fit(tmp_path, gpt2(seed=1), logging_steps=3)).notes
+    assert "left from an earlier run" in note
+
+
+def test_numpy_batches_are_told_apart(tmp_path):
+    for name, rows in [("a", TOKENS.numpy()), ("b", TOKENS.numpy()[::-1])]:
+        torch.manual_seed(0)
+        recorder = Recorder(model := torch.nn.Linear(8, 1), tmp_path / name)
+        (loss := model(torch.tensor(rows[:2].copy()).float()).mean()).backward()
+        recorder.step(loss, rows[:2])
+    assert "the batches differ" in findings(compare(tmp_path, tmp_path / "a", tmp_path / "b")[1])
+
+
 def test_an_evaluation_after_training_is_recorded(tmp_path):
     trainer = make_trainer(tmp_path, record=True, max_steps=2, eval_strategy="no")
     trainer.train()

@@ -286,6 +286,14 @@ def test_an_empty_first_cell_counts_too(tables):
     assert tables({"loss": losses()}, {"loss": spoiled(None, step=1)})["verdict"] == "disagree"
 
 
+@pytest.mark.parametrize("name", ["g_loss", "eval_loss"])
+def test_a_loss_that_is_empty_throughout_does_not_agree(tables, name):
+    good = {"d_loss": losses(), name: losses(1)}
+    report = tables(good, good | {name: [None] * STEPS})
+    assert report["verdict"] == "undecidable"
+    assert f"{name} of b.csv is empty throughout" in findings(report)
+
+
 def test_columns_about_a_loss_are_no_losses(tables):
     about = {"loss_scale": losses(1), "best_val_loss": spoiled(math.inf), "loss_fn": ["ce"] * STEPS}
     assert (
@@ -322,6 +330,7 @@ def test_the_trainers_history_is_judged_by_its_steps_and_not_its_mean(tables, na
         ({"a_loss": losses(), "b_loss": losses()}, {"c_loss": losses()}, "different names"),
         ({"loss": losses()[:10] + [0.0] * 10}, None, "NaN"),
         ({"loss": losses()[:10] + [None] * 10}, None, "NaN"),
+        ({"loss": [0.0] * 10}, None, "NaN"),
         ({"loss": losses()}, {"loss": shifted(4.5e-3)}, "16-bit"),
         ({"loss": losses()}, {"loss": shifted(0.5)}, "seed"),
     ],
