@@ -180,7 +180,7 @@ def test_products_in_16_bits_as_on_a_gpu(kernel_backend, monkeypatch, dtype, opt
         assert (found.cpu() - truth).norm() < torch.finfo(dtype).eps * truth.norm()
 
 
-@pytest.mark.parametrize("name", ["sapphire rapids", "zen 3", "zen 5"])
+@pytest.mark.parametrize("name", ["sapphire rapids", "haswell", "zen 5"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs x86")
 def test_each_processors_library(name, dtype):
@@ -189,9 +189,7 @@ def test_each_processors_library(name, dtype):
     target = torch.randint(4096, (192,))
     with processor(name) as products:
         loss = fused(tensors, target)
-    assert bool(products["onednn"]) == (
-        name == "zen 3" or (name, dtype) == ("zen 5", torch.float32)
-    )
+    assert bool(products["onednn"]) == ((name, dtype) == ("zen 5", torch.float32))
     found = loss, *torch.autograd.grad(loss, tensors)
     for value, truth in zip(found, exact(tensors, target), strict=True):
         assert (value - truth).norm() < 2 * max(torch.finfo(dtype).eps, 5e-7) * truth.norm()
