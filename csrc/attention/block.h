@@ -83,6 +83,18 @@ class Block : public Queries {
     }
   }
 
+  // As `score`, from a tile's rows.
+  template <class C>
+  void score_by_dots(int64_t tile, Matrix<C> left, Matrix<C> right, int64_t width,
+                     Matrix<C> out) const {
+    for (int64_t row = 0; row < rows; ++row) {
+      const Range own = in_tile(spans[row].keys, tile);
+      const int64_t begin = own.begin & -kLanes<C>;
+      if (!own.empty())
+        dot_rows(left.at(row), right.from(begin, 0), own.end - begin, width, out.at(row, begin));
+    }
+  }
+
   // Each row, with the keys of a tile that its group sees.
   Bands seen(int64_t tile) const {
     Bands bands;

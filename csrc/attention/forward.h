@@ -14,7 +14,9 @@ class Forward {
       : args_(args),
         spans_(spans),
         blocks_(blocks),
-        keys_(args, blocks, args.key, args.width, Tiles<C>::kPanels, arena),
+        decodes_(args.queries == 1 && args.group <= kMostDotted && !args.statistics),
+        keys_(args, blocks, args.key, args.width, decodes_ ? Tiles<C>::kRows : Tiles<C>::kPanels,
+              arena),
         values_(args, blocks, args.value, args.value_width, Tiles<C>::kRows, arena),
         softmax_(args, blocks, arena),
         queries_(arena.matrix<C>(blocks.size, args.width)),
@@ -29,10 +31,14 @@ class Forward {
     softmax_.start(block);
     const Range tiles = block.tiles();
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      const C* keys = keys_.of(block.head, tile).panels;
+      const Tile<C> keys = keys_.of(block.head, tile);
       const Matrix<C> values = values_.of(block.head, tile).rows;
-      look_ahead(block, tile, next);
-      block.score(tile, queries_, keys, args_.width, scores_);
+      if (decodes_) {
+        block.score_by_dots(tile, queries_, keys.rows, args_.width, scores_);
+      } else {
+        look_ahead(block, tile, next);
+        block.score(tile, queries_, keys.panels, args_.width, scores_);
+      }
       softmax_.meet(block, tile, scores_);
       dispatch_bool(args_.drops, [&](auto drops) {
         softmax_.template weigh<false, drops>(block, tile, scores_, scores_);
@@ -51,6 +57,10 @@ class Forward {
   }
 
  private:
+  // More rows than this pay for transposing the keys. Statistics need the scores that backward
+  // gets.
+  static constexpr int64_t kMostDotted = 4;
+
   void look_ahead(const Block& block, int64_t tile, Place next) {
     ahead_.reset();
     const bool is_last = tile + 1 == block.tiles().end;
@@ -72,6 +82,7 @@ class Forward {
   const Attention& args_;
   const Spans& spans_;
   const Blocks& blocks_;
+  const bool decodes_;
   Lookahead ahead_;
   Tiles<C> keys_, values_;
   Softmax<C> softmax_;

@@ -3,6 +3,7 @@
 
 #include "attention/lookahead.h"
 #include "cpu/memory.h"
+#include "det/lanes.h"
 
 namespace fusezoo::FUSEZOO_TARGET {
 namespace {
@@ -124,6 +125,42 @@ FUSEZOO_INLINE void multiply(const C* left, const C* right, C* out, int64_t rows
   if (done == rows) return;
   kHeights[rows - done - 1][width](left + done * steps.left_row, right, out + done * steps.out, 1,
                                    depth, steps);
+}
+
+// Lane i of the result combines the lanes of rows[i]. It uses up `rows`.
+template <class C, class Combine>
+FUSEZOO_INLINE Vec<C> fold(Vec<C>* rows, const Combine& combine) {
+  constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<C>>{};
+#pragma GCC unroll 4
+  for (int half = kLanes<C> / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < half; ++i) {
+      rows[i] = combine(interleave<0>(rows[i], rows[i + half], kEachLane),
+                        interleave<kLanes<C> / 2>(rows[i], rows[i + half], kEachLane));
+    }
+  }
+  return rows[0];
+}
+
+// out[i] = `left` dot row i of `right`, for `rows` of them and then up to a whole vector. With one
+// query this is cheaper than to transpose the keys.
+template <class C>
+void dot_rows(const C* left, Matrix<C> right, int64_t rows, int64_t width, C* out) {
+  for (int64_t first = 0; first < rows; first += kLanes<C>) {
+    Vec<C> sums[kLanes<C>] = {};
+    const int64_t last = lesser(rows - first, kLanes<C>) - 1;
+    for (int64_t column = 0; column < width; column += kLanes<C>) {
+      const Vec<C> factor = load<C>(left + column);
+      const C* row = right.at(first, column);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes<C>; ++i) {
+        sums[i] = mul_add(factor, load<C>(row), sums[i]);
+        prefetch(row + kLanes<C> * right.stride);
+        row += i < last ? right.stride : 0;
+      }
+    }
+    store(out + first, fold<C>(sums, [](auto a, auto b) { return a + b; }));
+  }
 }
 
 // How many of the `remaining` columns to take next. A last panel of one vector would be slow.

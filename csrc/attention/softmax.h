@@ -63,7 +63,8 @@ class Softmax {
         highest[i] = larger(even, odd);
       }
       const Vec<C> before = load<C>(maxima + first);
-      const Vec<C> now = larger(fold(highest, [](auto a, auto b) { return larger(a, b); }), before);
+      const Vec<C> now =
+          larger(fold<C>(highest, [](auto a, auto b) { return larger(a, b); }), before);
       store(maxima + first, now);
       store(shrinks + first, decay<C>(before - now));
     }
@@ -99,13 +100,13 @@ class Softmax {
   void finish(const Block& block, bool backward) {
     const auto add = [](auto a, auto b) { return a + b; };
     for (int64_t row = 0; row < block.rows; row += kLanes<C>) {
-      store(totals + row, fold(sums_ + row, add));
+      store(totals + row, fold<C>(sums_ + row, add));
     }
     for (int64_t row = 0; row < block.rows; ++row) {
       if (block.spans[row].keys.empty()) totals[row] = 1;
     }
     for (int64_t row = 0; backward && row < block.rows; row += kLanes<C>) {
-      store(means + row, fold(dots_ + row, add) / load<C>(totals + row));
+      store(means + row, fold<C>(dots_ + row, add) / load<C>(totals + row));
     }
   }
 
@@ -148,21 +149,6 @@ class Softmax {
   alignas(64) C means[kPaddedRows];  // of the weights' gradients, under the weights
 
  private:
-  // Lane i of the result combines the lanes of rows[i]. It uses up `rows`.
-  template <class Combine>
-  static FUSEZOO_INLINE Vec<C> fold(Vec<C>* rows, const Combine& combine) {
-    constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<C>>{};
-#pragma GCC unroll 4
-    for (int half = kLanes<C> / 2; half > 0; half /= 2) {
-#pragma GCC unroll 8
-      for (int i = 0; i < half; ++i) {
-        rows[i] = combine(interleave<0>(rows[i], rows[i + half], kEachLane),
-                          interleave<kLanes<C> / 2>(rows[i], rows[i + half], kEachLane));
-      }
-    }
-    return rows[0];
-  }
-
   __attribute__((noinline)) void add_mask(const char* mask, int64_t count, C* scores) const {
     const int64_t step = args_.mask.column;
     if (!args_.mask_is_boolean) {

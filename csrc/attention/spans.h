@@ -79,7 +79,7 @@ class Spans {
     const Heads& mask = args_.mask;
     const Span everything{{0, args_.keys}, nullptr};
     const int64_t matrix = (mask.batch ? batch : 0) * heads_ + (mask.head ? head : 0);
-    const int64_t step = mask.row != 0, last = args_.causal ? query : args_.keys;
+    const int64_t step = spans_ && mask.row, last = args_.causal ? query : args_.keys;
     const Span* given = spans_ ? spans_ + matrix * rows_ + query * step : &everything;
     for (int64_t i = 0; i < count; ++i, given += step) {
       out[i] = {{given->keys.begin, lesser(given->keys.end, last + i + 1)}, given->mask};

@@ -30,6 +30,7 @@ class Tiles {
         tensor_(tensor),
         width_(width),
         forms_(forms),
+        in_place_(forms == kRows && blocks.rows <= kGroupRows && lies_packed(tensor, width)),
         slots_(blocks.count > 1 ? ceil_div(args.keys, kTileKeys) : 1),
         held_(arena.take<int64_t>(slots_)) {
     const int64_t keys = lesser(slots_ * kTileKeys, round_up(args.keys, kPanel<C>));
@@ -38,6 +39,10 @@ class Tiles {
   }
 
   Tile<C> of(int64_t head, int64_t tile) {
+    if (in_place_) {
+      return {{reinterpret_cast<C*>(source(head, tile).start), tensor_.row / int64_t{sizeof(C)}},
+              nullptr};
+    }
     if (head != head_) {
       head_ = head;
       for (int64_t slot = 0; slot < slots_; ++slot) held_[slot] = -1;
@@ -63,6 +68,10 @@ class Tiles {
   }
 
  private:
+  static bool lies_packed(const Heads& tensor, int64_t width) {
+    const DType own = sizeof(C) == 4 ? DType::kFloat32 : DType::kFloat64;
+    return tensor.dtype == own && tensor.column == sizeof(C) && width % kLanes<C> == 0;
+  }
   int64_t slot_of(int64_t tile) const { return slots_ > 1 ? tile : 0; }
   Tile<C> in_slot(int64_t slot) const {
     return {rows_.from(forms_ & kRows ? slot * kTileKeys : 0, 0),
@@ -77,6 +86,7 @@ class Tiles {
   const Heads& tensor_;
   const int64_t width_;
   const Forms forms_;
+  const bool in_place_;  // for rows that are used only once
   const int64_t slots_;
   int64_t* const held_;
   int64_t head_ = -1;

@@ -1,7 +1,5 @@
 """Scaled dot-product attention, in tiles on a CPU and by torch's own kernels elsewhere."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.fx import Proxy
@@ -44,30 +42,34 @@ def attention(
         scale: By default `D ** -0.5`.
         enable_gqa: Consecutive heads of queries share a head of keys and values.
     """
-    tensors: tuple[Any, ...] = query, key, value, attn_mask
-    if has_torch_function(tensors) or getattr(query, "is_nested", False):
-        options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
-        if any(isinstance(tensor, Proxy) for tensor in tensors):
-            return detour(attention, *tensors, dropout_p, is_causal, **options)
-        if getattr(query, "is_nested", False) or isinstance(attn_mask, _lazy_masks()):
-            return scaled_dot_product_attention(
-                query, key, value, attn_mask, dropout_p, is_causal, **options
-            )
-    shapes.check_operands(query, key, value, attn_mask)
+    tensors = query, key, value, attn_mask
+    if has_torch_function(tensors) and any(isinstance(tensor, Proxy) for tensor in tensors):
+        return detour(attention, *tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     p = check_number(OP, "dropout_p", dropout_p, 0.0, 1.0)
     if scale is not None:
         scale = check_number(OP, "scale", scale)
-    for name, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{OP}: {name} must be True or False, got {flag!r}")
+    if not (isinstance(is_causal, bool) and isinstance(enable_gqa, bool)):
+        raise TypeError(
+            f"{OP}: is_causal and enable_gqa must be True or False, got {is_causal!r} and "
+            f"{enable_gqa!r}"
+        )
+    is_ordinary = shapes.is_ordinary(query, key, value, attn_mask, enable_gqa)
+    if is_ordinary and not torch.is_autocast_enabled("cpu"):
+        return paths.run(query, key, value, attn_mask, p, is_causal, scale)
+    if getattr(query, "is_nested", False) or isinstance(attn_mask, _lazy_masks()):
+        return scaled_dot_product_attention(
+            query, key, value, attn_mask, p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
 
+    shapes.check_operands(query, key, value, attn_mask)
     device = device_type(query)
     if device != "meta" and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
-        query, key, value = (t if t.dtype == torch.float64 else t.to(dtype) for t in tensors[:3])
+        query, key, value = (
+            tensor if tensor.dtype == torch.float64 else tensor.to(dtype)
+            for tensor in (query, key, value)
+        )
     shapes.check_dtypes(query, key, value)
-    if shapes.fit_already(query, key, value, attn_mask, enable_gqa):
-        return paths.run(query, key, value, attn_mask, p, is_causal, scale)
     leading, operands = shapes.fit(query, key, value, attn_mask, enable_gqa)
     output = paths.run(*operands, p, is_causal, scale)
     if len(leading) == 2:

@@ -56,7 +56,7 @@ def forward(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, *res
     inputs = query, key, value, mask, draw_seed(query) if p else None
     # An output in 16 bits is too coarse for gradients that are rounded once.
     keeps = False
-    if query.dtype.itemsize > 2 and key.shape[2] > _FEW_KEYS:
+    if query.dtype.itemsize > 2 and key.shape[2] > _FEW_KEYS and query.shape[2] > 1:
         keeps = True  # a plain bool, also where the length is symbolic
     output, statistics = _forward(*inputs, p, *rest, keeps)
     saved = *inputs, output if keeps else None, statistics

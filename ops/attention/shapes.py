@@ -9,6 +9,7 @@ from torch import Tensor
 from fusezoo.ops._core.checks import FLOAT_DTYPES, check_float_tensor
 
 OP = "attention"
+_MASKS = (torch.bool, *FLOAT_DTYPES)
 
 
 def check_operands(query: Any, key: Any, value: Any, mask: Any) -> None:
@@ -18,7 +19,7 @@ def check_operands(query: Any, key: Any, value: Any, mask: Any) -> None:
             raise ValueError(
                 f"{OP}: {name} must have shape (..., length, width), got {tuple(tensor.shape)}"
             )
-    if mask is not None and getattr(mask, "dtype", None) not in (torch.bool, *FLOAT_DTYPES):
+    if mask is not None and getattr(mask, "dtype", None) not in _MASKS:
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"{OP}: attn_mask must be a boolean or float Tensor, got {found}")
     for name, tensor in (("key", key), ("value", value), ("attn_mask", mask)):
@@ -36,18 +37,29 @@ def check_dtypes(query: Tensor, key: Tensor, value: Tensor) -> None:
             )
 
 
-def fit_already(query: Tensor, key: Tensor, value: Tensor, mask: Any, grouped: bool) -> bool:
-    """The common case, which needs no further check, and at most a view of the mask."""
-    if not query.dim() == key.dim() == value.dim() == 4:
+def is_ordinary(query: Any, key: Any, value: Any, mask: Any, grouped: bool) -> bool:
+    """The common call on a CPU, which needs no further check. It is told in few steps."""
+    if not type(query) is type(key) is type(value) is Tensor or query.is_nested:
         return False
-    (batch, heads, queries, width), (key_batch, key_heads, keys, key_width) = query.shape, key.shape
-    value_batch, value_heads, values, _ = value.shape
+    dtype, sizes, key_sizes, value_sizes = query.dtype, query.shape, key.shape, value.shape
+    if not len(sizes) == len(key_sizes) == len(value_sizes) == 4:
+        return False
+    (batch, heads, queries, width), (key_batch, key_heads, keys, key_width) = sizes, key_sizes
     return (
-        batch == key_batch == value_batch
-        and (key_heads, keys, key_width) == (value_heads, values, width)
+        dtype is key.dtype is value.dtype
+        and dtype in FLOAT_DTYPES
+        and query.is_cpu
+        and key.is_cpu
+        and value.is_cpu
+        and batch == key_batch == value_sizes[0]
+        and (key_heads, keys, key_width) == (value_sizes[1], value_sizes[2], width)
         and (heads == key_heads or (grouped and 0 < key_heads < heads and heads % key_heads == 0))
-        and (mask is None or _expands(mask, (batch, heads, queries, keys)))
+        and (mask is None or _is_ordinary_mask(mask, (batch, heads, queries, keys)))
     )
+
+
+def _is_ordinary_mask(mask: Any, shape: tuple[int, ...]) -> bool:
+    return type(mask) is Tensor and mask.is_cpu and mask.dtype in _MASKS and _expands(mask, shape)
 
 
 def _expands(mask: Tensor, shape: tuple[int, ...]) -> bool:
@@ -108,6 +120,8 @@ def fit(
     batch, heads = leading[:-1], leading[-1] if leading else 1
 
     def flat(tensor: Tensor, heads: int) -> Tensor:
+        if len(batch) == 1 and tensor.shape[:-2] == (*batch, heads):
+            return tensor
         matrix = tensor.shape[-2:]
         return tensor.expand(*batch, heads, *matrix).reshape(math.prod(batch), heads, *matrix)
 

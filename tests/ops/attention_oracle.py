@@ -1,5 +1,8 @@
 """The formula of attention in float64, and a check of ops.attention against it."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,19 +10,26 @@ from fusezoo import ops
 from fusezoo.ops._core import native
 from fusezoo.ops.attention.paths import LEFT_TO_TORCH
 from tests.backends import Backend
+from tests.entries.attention import KERNELS
+from tests.entries.entry import SEED
 from tests.harness import assert_rounded
 
-KERNELS = ("attention_forward", "attention_backward")
+
+def _on(names):
+    """Runs a test with `cpu` in force, and with the kernel for every shape on any processor."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(cpu, **others):
+            with cpu.in_force(), mock.patch.dict(LEFT_TO_TORCH, clear=True):
+                test(cpu, **others)
+
+        return pytest.mark.parametrize("cpu", list(map(Backend, names)), ids=names)(run)
+
+    return decorate
 
 
-@pytest.fixture(params=native.cpu_backends())
-def cpu(request):
-    """Each CPU backend, with the kernel for every shape whatever the processor."""
-    from unittest import mock
-
-    backend = Backend(request.param)
-    with backend.in_force(), mock.patch.dict(LEFT_TO_TORCH, clear=True):
-        yield backend
+on_each_backend, on_each_kernel = _on(native.cpu_backends()), _on(native.cpu_backends()[1:])
 
 
 def operands(batch, heads, queries, keys, width, value_width=None, *, dtype=None, key_heads=None):
@@ -50,7 +60,7 @@ def results(function, inputs, grad, **options):
     """The output and then the gradients, from one seed."""
     leaves = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
     with torch.random.fork_rng():
-        torch.manual_seed(11)
+        torch.manual_seed(SEED)
         output = function(*inputs, **options)
     return [output, *torch.autograd.grad(output, leaves, grad)]
 
@@ -63,10 +73,13 @@ def widened(tensor):
 
 def check(backend, *inputs, **options):
     """Every result is rounded once, and comes from the kernels."""
-    with torch.no_grad():
-        grad = torch.randn_like(ops.attention(*inputs, **options))
+    with torch.no_grad(), torch.random.fork_rng():
+        torch.manual_seed(SEED)
+        inferred = ops.attention(*inputs, **options)
+    grad = torch.randn_like(inferred)
     with backend.runs(*KERNELS):
         found = results(ops.attention, inputs, grad, **options)
+    assert torch.equal(found[0], inferred)
     expected = results(formula, list(map(widened, inputs)), grad.double(), **options)
     for value, truth in zip(found, expected, strict=True):
         assert (value.dtype, value.shape) == (inputs[0].dtype, truth.shape)
