@@ -12,7 +12,7 @@ from benchmarks.case import Case, Contest, forward_backward, op_contest
 from fusezoo.ops import attention
 from fusezoo.ops.attention.paths import torch_is_faster
 
-LENGTHS = (64, 256, 512, 1024, 2048)
+LENGTHS = (64, 128, 256, 512, 1024, 2048)
 HEAD_SIZES = (32, 64, 128)
 TOKENS, WIDTH = 1024, 256
 # The name of a group, its arguments and its target.

@@ -232,7 +232,7 @@ class Backward {
 // Where heads are few, threads share one, each with sums of its own. The cut follows the shape.
 int64_t parts_of_a_head(int64_t heads, const Blocks& blocks) {
   constexpr int64_t kEnoughTasks = 8, kLeastRows = 256;
-  int64_t parts = 1;
+  int64_t parts = heads == 1 && blocks.count > 1 ? 2 : 1;
   while (heads * parts < kEnoughTasks && blocks.rows >= 2 * parts * kLeastRows) parts *= 2;
   return parts;
 }

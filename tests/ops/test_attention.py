@@ -161,7 +161,9 @@ def test_one_token_over_a_cache_with_room_left(cpu, dtype, group):
         check(cpu, query, key, value, mask, enable_gqa=True)
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "length"), [(1, 1, 1100), (9, 3, 200), (5, 5, 99)])
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "length"), [(1, 1, 1100), (1, 1, 200), (9, 3, 200), (5, 5, 99)]
+)
 @on_each_kernel
 def test_same_bits_for_any_thread_count(cpu, heads, key_heads, length):
     inputs = operands(1, heads, length, length, 16, key_heads=key_heads)
