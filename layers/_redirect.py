@@ -58,6 +58,8 @@ class _Redirect(TorchFunctionMode):
                     if not torch.compiler.is_dynamo_compiling():
                         self._hold_in_recomputation()
                     return output
+        if torch.compiler.is_dynamo_compiling() and func is torch.Tensor.unflatten:
+            func = torch.unflatten  # under a mode Dynamo traces into the method, and fails there
         return func(*args, **kwargs)
 
     def _hold_in_recomputation(self) -> None:

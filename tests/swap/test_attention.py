@@ -12,8 +12,10 @@ import transformers
 from torch import nn
 from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
 
 from fusezoo.layers import register_swap_rule, swap
+from fusezoo.layers._swap.attention import scope
 from fusezoo.ops.attention import paths
 from tests.swap.models import (
     WIDTH,
@@ -59,7 +61,8 @@ def test_the_masks_of_transformers(kind):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate_takes_the_kernel_for_the_prompt_and_no_mode_for_a_token(cache):
+def test_generate_takes_the_kernel_for_the_prompt_and_once_the_cache_is_long(monkeypatch, cache):
+    monkeypatch.setitem(scope._LONG_CACHE, 4, 2 * 8 * WIDTH)
     stock = decoder("llama")
     model, _ = swapped_copy(stock)
     options = {
@@ -78,8 +81,8 @@ def test_generate_takes_the_kernel_for_the_prompt_and_no_mode_for_a_token(cache)
     with kernels_run() as kernels:
         found = model.generate(**options)
     torch.testing.assert_close(found.logits, stock.double().generate(**options).logits)
-    assert kernels["attention"] == 2
-    assert modes == [True, False, False, False]
+    assert kernels["attention"] > 2
+    assert modes == [True, False, False, True]
 
 
 def test_several_tokens_after_a_cache():
@@ -94,6 +97,8 @@ def test_several_tokens_after_a_cache():
 
 def test_the_config_stays_stock_and_eager_attention_can_be_chosen_later(tmp_path):
     stock, model, inputs = twins("llama")
+    found, expected = (m(**inputs, output_attentions=True).attentions for m in (model, stock))
+    assert found == expected
     for name, each in (("stock", stock), ("swapped", model)):
         each.save_pretrained(tmp_path / name)
         each.set_attn_implementation("eager")
@@ -163,6 +168,16 @@ class Held(Direct):
         return self.attend(*self.heads(x))
 
 
+class Overwriting(Held):
+    def forward(self, x):
+        return self.attend(*self.heads(x)).view(-1).mul_(2)
+
+
+class Checkpointing(Direct):
+    def forward(self, x):
+        return self.checkpoint(super().forward, x)
+
+
 class WrittenOut(Direct):
     def forward(self, x):
         query, key, value = self.heads(x)
@@ -192,6 +207,26 @@ def test_a_hand_written_call_is_found(make):
     assert attentions_run(lambda: assert_matches_float64(model, stock, inputs)) == 1
     report.undo()
     assert attentions_run(lambda: model(**inputs)) == 0
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda q, k, v: sdpa(q, k, v, dropout_p=1e-12),
+        lambda q, k, v: sdpa(q, k, v[..., :5]),
+        lambda q, k, v: sdpa(q, k[:1], v[:1]),
+        lambda q, k, v: sdpa(q, k[:, :1], v[:, :1]),
+        lambda q, k, v: sdpa(q[..., ::2], k[..., ::2], v[..., ::2]),
+        lambda q, k, v: sdpa(q, k, v, k[0, 0, :, :1].T),
+        lambda q, k, v: sdpa(q, k, v, q.new_zeros(1, 1, 1)),
+        lambda q, k, v: sdpa(q[0], k[0], v[0]),
+    ],
+)
+def test_an_output_may_be_viewed_and_overwritten_where_torchs_may(attend):
+    stock = Overwriting(attend)
+    model, _ = swapped_copy(stock)
+    inputs = {"x": torch.randn(2, 260, WIDTH)}
+    assert attentions_run(lambda: assert_matches_float64(model, stock, inputs)) == 1
 
 
 def test_written_out_attention_is_listed_and_a_router_is_not():
@@ -247,6 +282,40 @@ def test_multihead_inference_keeps_torchs_single_op():
     with torch.no_grad(), torch.profiler.profile() as profile:
         model(torch.randn(2, 5, WIDTH))
     assert "aten::_native_multi_head_attention" in {event.name for event in profile.events()}
+
+
+def test_multihead_attention_runs_a_function_that_was_patched_in(monkeypatch):
+    model, _ = swapped_copy(Multihead({}))
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", lambda q, *_: 0 * q)
+    assert not model(torch.randn(2, 5, WIDTH)).any()
+
+
+def test_torchs_transformer():
+    stock = nn.Transformer(WIDTH, 2, 1, 1, 48, dropout=0.0, batch_first=True)
+    inputs = {name: torch.randn(5, 5, WIDTH) for name in ("src", "tgt")}
+    inputs |= {"tgt_mask": _FUTURE, "memory_key_padding_mask": _FUTURE}
+    model, _ = swapped_copy(stock)
+    assert attentions_run(lambda: assert_matches_float64(model, stock, inputs)) == 3
+
+
+@pytest.mark.parametrize("inner", [None, False, True])
+@pytest.mark.parametrize("outer", [None, False, True])
+def test_gradients_belong_to_the_masks_of_the_forward_pass(outer, inner):
+    def through(reentrant):
+        if reentrant is None:
+            return lambda function, x: function(x)
+        return functools.partial(checkpoint, use_reentrant=reentrant)
+
+    model, x = Checkpointing(0.5).double(), torch.randn(2, 7, WIDTH).double().requires_grad_()
+    model.checkpoint = through(inner)
+    swap(model)
+    with kernels_run() as kernels:
+        output = through(outer)(model, x)
+    assert ("attention" in kernels) == (inner is not True)
+    output.square().sum().div(2).backward()
+    # The output is linear in the values, and so in the last third of the projection.
+    along_values = sum((p * p.grad)[2 * WIDTH :].sum() for p in model.parameters())
+    torch.testing.assert_close(along_values, output.square().sum())
 
 
 def _seeded(model, inputs):
