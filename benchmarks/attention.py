@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.case import Case, Contest, forward_backward, op_contest
+from benchmarks.case import OURS, Case, Contest, forward_backward, op_contest, require_kernels
 from fusezoo.ops import attention
 from fusezoo.ops.attention.paths import torch_is_faster
 
 LENGTHS = (64, 128, 256, 512, 1024, 2048)
 HEAD_SIZES = (32, 64, 128)
+CACHES = (128, 512, 2048)
 TOKENS, WIDTH = 1024, 256
 # The name of a group, its arguments and its target.
 KINDS: tuple[tuple[str, dict[str, Any], float], ...] = (
@@ -46,6 +47,23 @@ def contest(
     return Contest(found.runs, check_torchs) if is_torchs else found
 
 
+def decoding(cached: int, dtype: torch.dtype) -> Contest:
+    """One token with 16 heads of 64, over a cache of 4 heads."""
+    query = torch.randn(1, 16, 1, 64, dtype=dtype)
+    inputs = query, *torch.randn(2, 1, 4, cached, 64, dtype=dtype)
+    functions = {OURS: attention, "eager": scaled_dot_product_attention}
+    runs = {name: partial(f, *inputs, enable_gqa=True) for name, f in functions.items()}
+
+    def check() -> None:
+        with require_kernels():
+            found = runs[OURS]()
+        wide = [tensor.double() for tensor in inputs]
+        expected = scaled_dot_product_attention(wide[0], wide[1], wide[2], enable_gqa=True)
+        torch.testing.assert_close(found, expected.to(dtype))
+
+    return Contest(runs, check)
+
+
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     if device.type == "cuda":  # where the op is torch's, so this shows the cost of our checks
         build = partial(contest, (8, 2048, 16, 128), torch.bfloat16, device, is_causal=True)
@@ -56,3 +74,10 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         shape = (max(TOKENS // length, 1), length, WIDTH // size, size)
         build = partial(contest, shape, torch.float32, device, **options)
         yield Case(f"attention {name}", f"{length} x {size}", target, build)
+    for length in (256,) if quick else (64, 256, 1024):
+        shape = (TOKENS // length, length, WIDTH // 64, 64)
+        build = partial(contest, shape, torch.bfloat16, device, is_causal=True)
+        yield Case("attention causal bfloat16", f"{length} x 64", 1.0, build)
+    for dtype, cached in product((torch.float32, torch.bfloat16), () if quick else CACHES):
+        group = f"attention one token {str(dtype).removeprefix('torch.')}"
+        yield Case(group, f"{cached} x 64", 1.0, partial(decoding, cached, dtype))

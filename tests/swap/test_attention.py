@@ -356,7 +356,7 @@ def test_opting_dropout_out_keeps_torchs_masks_also_in_a_pickle(name):
         each.train()
 
 
-@dropping
+@pytest.mark.parametrize("name", ["direct", "multihead"])
 def test_a_compiled_model_has_one_graph_and_the_same_masks(name):
     model, inputs = _dropping(name)
     swap(model)

@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ WITHOUT_DROPOUT = "attention without dropout"
 _TORCHS = functional.scaled_dot_product_attention
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 # By item size: from how many cached tokens times features the kernel saves more than a mode costs.
-_LONG_CACHE = {2: 2**18, 4: 2**22, 8: 2**22}
+_LONG_CACHE = {2: 2**18, 4: 2**23, 8: 2**23}
 _torch_drops = False
 
 
@@ -97,7 +98,7 @@ def _has_long_cache(token: Tensor, inputs: tuple[Any, ...]) -> bool:
     if token.is_cpu and token.is_floating_point() and not torch.compiler.is_compiling():
         for cache in inputs:
             if hasattr(cache, "get_seq_length"):  # as transformers' caches have
-                least = _LONG_CACHE.get(token.element_size(), 0)
+                least = _LONG_CACHE.get(token.element_size(), math.inf)
                 return int(cache.get_seq_length()) * token.numel() >= least
     return False
 
