@@ -21,6 +21,7 @@ KINDS: tuple[tuple[str, dict[str, Any], float], ...] = (
     ("causal", {"is_causal": True}, 1.4),
     ("no mask", {}, 1.1),
     ("dropout 0.1", {"dropout_p": 0.1}, 3.0),
+    ("causal dropout 0.1", {"dropout_p": 0.1, "is_causal": True}, 3.0),
 )
 
 
