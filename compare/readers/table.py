@@ -38,7 +38,7 @@ class Block:
 def is_needed(heading: str, metric: str | None) -> bool:
     name = heading.rpartition(" - ")[2]
     is_key = columns.find([heading], [*columns.STEP, *columns.TIME, *_RUN, *_TAG, *_SPLIT])
-    return not name.endswith(_TWINS) and bool(is_key or columns.is_wanted(name, metric))
+    return not name.upper().endswith(_TWINS) and bool(is_key or columns.is_wanted(name, metric))
 
 
 def read_table(path: Path, blocks: Iterable[Block], metric: str | None) -> list[Log]:
@@ -107,7 +107,7 @@ class _Table:
         # Not `eval/runtime`.
         time = columns.find((h for h in name_of if columns.split_of(h) == "train"), columns.TIME)
         for heading, name in name_of.items():
-            if name.endswith(_TWINS):
+            if name.upper().endswith(_TWINS):
                 continue
             label, _, name = name.rpartition(" - ")
             self._names[name] = None

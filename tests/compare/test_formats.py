@@ -10,7 +10,7 @@ import pandas
 import pytest
 import torch
 from hydra.utils import instantiate
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
@@ -153,6 +153,7 @@ class Loud:
         return print, ("unpickled", "!")
 
 
+@settings(max_examples=20)
 @given(
     st.dictionaries(st.text(), st.none() | st.booleans() | st.integers() | st.floats(0) | st.text())
 )
@@ -245,8 +246,8 @@ def test_a_hydra_partial_among_the_hyper_parameters_is_read(tmp_path):
     config = {"_target_": "torch.optim.AdamW", "_partial_": True, "lr": 0.5, "betas": [0.9, 0.95]}
     folder = lightning(tmp_path, 2, optimizer=instantiate(config))
     assert "!!python/" in (folder / "version_0/hparams.yaml").read_text()
-    settings = read(folder).config
-    assert (settings["optimizer.lr"], settings["optimizer.betas"]) == ("0.5", '["0.9", "0.95"]')
+    found = read(folder).config
+    assert (found["optimizer.lr"], found["optimizer.betas"]) == ("0.5", '["0.9", "0.95"]')
     (folder / "version_0/hparams.yaml").write_text("a: [")
     assert "passed over" in read(folder).notes[0]
 

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.loggers import CSVLogger
 
+from benchmarks.compare_logs import WRITERS
 from fusezoo.compare.readers import csv_file
 from fusezoo.compare.readers.log import LARGEST_FILE
-from tests.compare.folders import compare, findings, losses, points, write_run
+from tests.compare.folders import compare, findings, losses, points, write_run, write_table
 
 
 def log_with_lightning(folder, curve, column="train_loss", every=1, **hyperparameters):
@@ -210,6 +211,12 @@ def test_unusable_arguments(tmp_path, capsys, out, runs, message):
     (tmp_path / "empty").mkdir()
     assert compare(tmp_path / out, *(tmp_path / run for run in runs))[0] == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_benchmark_writes_logs_that_agree(tmp_path):
+    for suffix, write in WRITERS.items():
+        write(path := tmp_path / f"run.{suffix}", enumerate(losses(), 1))
+        assert compare(tmp_path / "out", path, write_table(tmp_path / "b", loss=losses()))[0] == 0
 
 
 def test_the_program_runs_without_torch(tmp_path):

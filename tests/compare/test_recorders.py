@@ -16,7 +16,17 @@ from transformers import TrainerCallback
 from fusezoo.compare import Recorder
 from fusezoo.layers import register_swap_rule, swap
 from tests.compare.folders import compare, findings, points, read
-from tests.compare.trainers import BATCH, PARAMETER, STEPS, TOKENS, fit, gpt2, loop, make_trainer
+from tests.compare.trainers import (
+    BATCH,
+    PARAMETER,
+    STEPS,
+    TOKENS,
+    fit,
+    fused_gpt2,
+    gpt2,
+    loop,
+    make_trainer,
+)
 
 
 def recorded_fit(folder, model=None, **options):
@@ -54,8 +64,7 @@ def logged(trainer, key):
 
 @either
 def test_a_swapped_model_agrees(tmp_path, stock, kind):
-    swap(model := gpt2(), loss=True)
-    assert_agree(tmp_path, stock[kind], RUNNERS[kind](tmp_path / "fused", model))
+    assert_agree(tmp_path, stock[kind], RUNNERS[kind](tmp_path / "fused", fused_gpt2()))
 
 
 @either
@@ -104,7 +113,8 @@ def test_the_trainer_records_its_own_loss_and_unclipped_norm(tmp_path, options):
 @pytest.mark.parametrize("scale", [None, 1024.0])
 def test_accumulation_and_loss_scaling_keep_a_loop_paired(tmp_path, stock, scale):
     scaler = scale and torch.amp.GradScaler("cpu", init_scale=scale)
-    assert_agree(tmp_path, stock["loop"], loop(tmp_path / "run", parts=2, scaler=scaler))
+    run = loop(tmp_path / "run", fused_gpt2(), parts=2, scaler=scaler)
+    assert_agree(tmp_path, stock["loop"], run)
 
 
 def test_a_step_that_overflows_is_no_wrong_gradient(tmp_path):
@@ -143,7 +153,9 @@ def test_a_killed_trainer_is_truncated_until_it_is_resumed(tmp_path, stock):
     with pytest.raises(AssertionError, match="killed"):
         recorded_fit(tmp_path / "run", callbacks=[Crash()], save_steps=3)
     assert compare(tmp_path / "out", tmp_path / "run", tmp_path / "run")[0] == 1
-    assert_agree(tmp_path, stock["trainer"], recorded_fit(tmp_path / "run", resume=True))
+    assert_agree(
+        tmp_path, stock["trainer"], recorded_fit(tmp_path / "run", fused_gpt2(), resume=True)
+    )
     assert len((tmp_path / "run/evidence.jsonl").read_text().splitlines()) == 1 + STEPS
 
 

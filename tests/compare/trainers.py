@@ -9,6 +9,7 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, PrinterCallback, Trainer, TrainingArguments
 
 from fusezoo.compare import Recorder, TrainerRecorder
+from fusezoo.layers import swap
 
 STEPS, BATCH = 6, 4
 TOKENS = torch.randint(32, (STEPS * BATCH, 8), generator=torch.Generator().manual_seed(0))
@@ -54,6 +55,11 @@ def fit(folder, model=None, resume=None, **options):
     return folder
 
 
+def fused_gpt2(**options):
+    swap(model := gpt2(**options), loss=True)
+    return model
+
+
 def loop(folder, model=None, steps=range(STEPS), parts=1, scaler=None, autocast=None, **options):
     """SGD without momentum, so that the weights are all that a resumed run needs."""
     model = gpt2() if model is None else model
@@ -88,12 +94,12 @@ def on_one_of_two_ranks(folder):
     for name, doubled in [("split", False), ("doubled", True)]:
         fit(
             folder / f"trainer-{name}",
-            gpt2(doubled=doubled),
+            fused_gpt2(doubled=doubled),
             record=True,
             ddp_backend="gloo",
             **halves,
         )
-        model = nn.parallel.DistributedDataParallel(gpt2(doubled=doubled))
+        model = nn.parallel.DistributedDataParallel(fused_gpt2(doubled=doubled))
         for steps in (range(2), range(2, STEPS)):
             loop(folder / f"loop-{name}", model, steps, parts=2)
     torch.distributed.destroy_process_group()
