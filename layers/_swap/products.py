@@ -48,10 +48,7 @@ class Products(Scope):
     kind = "products"
 
     def members(self, stock: type[nn.Module], forward: Method) -> dict[str, Any]:
-        """A module with no other fusion is still stock to `print` and to `torch.jit.script`."""
-
-        def name(module: nn.Module) -> str:
-            return stock.__name__ if fusions_of(module) == (self,) else f"Fused{stock.__name__}"
+        """A module with no other fusion is still stock to `torch.jit.script`."""
 
         def scriptable(module: nn.Module) -> nn.Module:
             if fusions_of(module) != (self,):
@@ -60,7 +57,7 @@ class Products(Scope):
             vars(twin).update(vars(module), _modules=dict(module._modules))  # which script rewrites
             return twin
 
-        return {"_get_name": name, "__prepare_scriptable__": scriptable}
+        return {"__prepare_scriptable__": scriptable}
 
     def replacements(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Replacement, ...]:
         if torch.compiler.is_compiling() or "cpu" not in native.active:

@@ -49,8 +49,11 @@ class Swapped(nn.Module):
     _fusezoo_forward: ClassVar[Method]  # tells whether the generated class has been patched
     __prepare_scriptable__ = refuse_script
 
-    def _get_name(self) -> str:
-        return f"Fused{self._fusezoo_stock.__name__}"
+    def __repr__(self) -> str:
+        # Only here: transformers' Trainer shifts labels by what `_get_name` calls the model.
+        text: str = super().__repr__()
+        is_fused = any(fusion.kind != "products" for fusion in self._fusezoo_fusions)
+        return f"Fused{text}" if is_fused and text.startswith(type(self).__name__) else text
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if "_fusezoo_stock" not in vars(type(self)):

@@ -118,7 +118,9 @@ def test_the_names_in_old_pickles_still_resolve():
         b"cfusezoo.layers._swap.retype\nrestore\n(ctorch.nn\nGELU\n"
         b"cfusezoo.layers._swap.leaves\nGelu\n((tI00\nVtanh\ntRtR."
     )
-    assert pickle.loads(stored)._get_name() == "FusedGELU"
+    module = pickle.loads(stored)
+    torch.nn.GELU.__init__(module)  # the pickle has no state
+    assert repr(module).startswith("FusedGELU(")
     for name in ("leaves\nNorm", "sublayers\nPostNorm", "sublayers\nChain", "gpt2\nGPT2Block"):
         assert isinstance(pickle.loads(f"cfusezoo.layers._swap.{name}\n.".encode()), type)
     assert pickle.loads(b"cfusezoo.layers._swap.encoder_layer\nEncoderLayer\n.")

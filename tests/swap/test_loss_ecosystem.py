@@ -68,6 +68,21 @@ def test_trainer_with_accumulation_checkpointing_and_evaluation(tmp_path, bf16):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-2 if bf16 else 1e-5)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_trainer_still_knows_the_model_by_name(tmp_path, name):
+    """For its own label smoothing, it shifts the labels of the causal LMs that it lists."""
+    stock, swapped, inputs = twins(name)
+    arguments = transformers.TrainingArguments(
+        tmp_path, label_smoothing_factor=0.1, use_cpu=True, report_to=[]
+    )
+    found, expected = (
+        transformers.Trainer(model, arguments).compute_loss(model.eval(), dict(inputs))
+        for model in (swapped, stock)
+    )
+    torch.testing.assert_close(found, expected)
+    assert repr(swapped).startswith(f"Fused{type(stock).__name__}(")
+
+
 @pytest.mark.parametrize("swaps_first", [False, True])
 @pytest.mark.parametrize("head", ["frozen", "saved", "adapted"])
 @pytest.mark.filterwarnings("ignore")
