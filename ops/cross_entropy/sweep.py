@@ -44,8 +44,11 @@ def _chunks(
     input: Tensor, target: Tensor, ignore_index: int, classes: int
 ) -> Iterator[tuple[Tensor | slice, Tensor]]:
     """Which rows, and their inputs. The first chunk is the longest."""
-    most = _CPU_ROWS if input.is_cpu else max(_GPU_ROWS, input.shape[1])
-    most = max(most, _FEWEST_LOGITS // max(classes, input.shape[1], 1))
+    features = input.shape[1]
+    # A wider layer has room for more: the logits stay smaller than the weight's gradient.
+    on_cpu = min(max(_CPU_ROWS, 3 * features // 4), 2 * _CPU_ROWS)
+    most = on_cpu if input.is_cpu else max(_GPU_ROWS, features)
+    most = max(most, _FEWEST_LOGITS // max(classes, features, 1))
     counts = target != ignore_index
     if _skips_ignored_rows(input):
         kept = counts.nonzero()[:, 0]
