@@ -20,7 +20,7 @@ FEATURES = {
     "unknown": {},
 }
 # Takes every path of ours, whatever the size.
-_EAGER = choice.Processor((), onednn_from=1, onednn_transposes=True)
+_EAGER = choice.Processor((), onednn_from=1, onednn_is_wider=True)
 _LIMITS = ("MIN_WIDENED", "MIN_RESCUED", "MIN_ROWS", "MIN_FEATURES")
 
 

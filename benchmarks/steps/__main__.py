@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = _arguments(argv)
     onednn = not arguments.no_onednn
     contenders = [STOCK, *[COMPILED] * (not arguments.no_compile), OURS]
-    if onednn and choice.HERE.onednn_from is not None:
+    if onednn and choice.prefers_onednn():
         contenders.append(OURS_ON_MKL)  # which tells the gain of fusion from that of the library
     setting = f"{describe_setting(arguments.threads)}, width {arguments.width}"
     setting += "" if onednn else ", oneDNN off"

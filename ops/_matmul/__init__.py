@@ -5,10 +5,8 @@ from fusezoo.ops._matmul.choice import describe, may_pay, operand_dtype
 from fusezoo.ops._matmul.layer import fastest_linear, linear, linear_if_faster, suits
 from fusezoo.ops._matmul.products import multiply_into, product
 
-IS_FASTER = choice.HERE.onednn_from is not None
-
 __all__ = [
-    "IS_FASTER",
+    "choice",
     "describe",
     "fastest_linear",
     "linear",

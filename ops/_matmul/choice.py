@@ -1,8 +1,8 @@
 """Which library multiplies, from the processor's features and the shape of a product.
 
-torch sends float32 products to MKL, which on AMD processors is slower than the oneDNN that torch
-also carries. Without instructions for them, its 16-bit products are 3 to 30 times slower than
-float32 ones.
+torch sends float32 products to MKL, which on AMD processors leaves AVX-512 unused, and is slow at
+packing a large weight for a few rows. There the oneDNN that torch also carries is faster. Without
+instructions for them, torch's 16-bit products are 3 to 30 times slower than float32 ones.
 """
 
 from collections.abc import Mapping
@@ -25,6 +25,7 @@ MIN_WIDENED = 2**22  # below this, the calls that widen cost more than they save
 MIN_RESCUED = 2**18  # the same, in the layouts where torch's own loops are slowest
 MIN_ROWS = 32  # with fewer, reading the weight is the work, and to convert or pack it only adds
 MIN_FEATURES = 64
+FEW_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Processor:
     narrow: tuple[torch.dtype, ...]  # the 16-bit dtypes that it has instructions for
     # The size from which oneDNN wins in float32, even in the first call, which generates code.
     onednn_from: int | None = None
-    # Whether oneDNN still wins where it has to copy a transposed left operand first.
-    onednn_transposes: bool = False
+    # Whether it has wider vectors than MKL. If not, it wins only with few rows, which lie in rows.
+    onednn_is_wider: bool = False
     # Whether torch reaches the 16-bit instructions only through oneDNN.
     needs_onednn: bool = True
     # Whether oneDNN makes up for missing bfloat16 instructions, at a third of float32's speed.
@@ -95,26 +96,30 @@ def _is_emulated(dtype: torch.dtype) -> bool:
 def should_use_onednn(rows: int, depth: int, columns: int, is_transposed: bool = False) -> bool:
     """For `(rows, depth) @ (depth, columns)` in float32. `is_transposed`: the left operand is."""
     return (
-        HERE.onednn_from is not None
-        and rows * depth * columns >= HERE.onednn_from
-        and rows >= MIN_ROWS
+        _onednn_pays(rows, depth * columns)
         and min(depth, columns) >= MIN_FEATURES
-        and (HERE.onednn_transposes or not is_transposed)
+        and (HERE.onednn_is_wider or not is_transposed)
+    )
+
+
+def _onednn_pays(rows: int, weights: int) -> bool:
+    return (
+        HERE.onednn_from is not None
+        and rows >= MIN_ROWS
+        and rows * weights >= HERE.onednn_from
+        and (HERE.onednn_is_wider or rows < FEW_ROWS)
         and bool(torch.backends.mkldnn.enabled)
     )
 
 
 def may_pay(dtype: torch.dtype, rows: int, weights: int, is_transposed: bool) -> bool:
     """Whether a layer of at most so many weights, perhaps `(in, out)`, might beat torch's."""
+    if rows < MIN_ROWS and not (is_transposed or torch.is_grad_enabled()):
+        return False  # decoding, which is asked first as it has the least time to spare
     if dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
         dtype = torch.get_autocast_dtype("cpu")
     if dtype == torch.float32:
-        return (
-            HERE.onednn_from is not None
-            and rows >= MIN_ROWS
-            and rows * weights >= HERE.onednn_from
-            and bool(torch.backends.mkldnn.enabled)
-        )
+        return _onednn_pays(rows, weights)
     if rows >= MIN_ROWS and rows * weights >= MIN_WIDENED:
         return widens(dtype)
     return (
@@ -144,11 +149,19 @@ def operand_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 def describe(dtype: torch.dtype) -> str:
     """What computes this CPU's large products of `dtype`."""
     if widens(dtype):
-        return f"{describe(torch.float32)}, widened to float32"
-    if dtype in NARROW:
-        uses_onednn = HERE.needs_onednn
-    else:
-        uses_onednn = dtype == torch.float32 and should_use_onednn(*[2**12] * 3)
-    if uses_onednn:
+        return f"{_library(torch.float32)}, widened to float32"
+    library = _library(dtype)
+    if dtype == torch.float32 and library != "oneDNN" and _onednn_pays(MIN_ROWS, 2**24):
+        return f"{library} (oneDNN below {FEW_ROWS} rows)"
+    return library
+
+
+def _library(dtype: torch.dtype) -> str:
+    if HERE.needs_onednn if dtype in NARROW else dtype == torch.float32 and prefers_onednn():
         return "oneDNN"
     return "MKL" if torch.backends.mkl.is_available() else "torch's own library"
+
+
+def prefers_onednn() -> bool:
+    """For the large float32 products of a training step."""
+    return should_use_onednn(2**12, 2**12, 2**12)

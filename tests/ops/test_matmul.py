@@ -47,7 +47,7 @@ def small_pieces():
         ("haswell", ["MKL", "MKL, widened to float32", "MKL, widened to float32"]),
         ("ice lake", ["MKL", "MKL, widened to float32", "MKL, widened to float32"]),
         ("sapphire rapids", ["MKL", "oneDNN", "oneDNN"]),
-        ("zen 3", ["oneDNN", "oneDNN, widened to float32", "oneDNN, widened to float32"]),
+        ("zen 3", ["MKL (oneDNN below 128 rows)", *["MKL, widened to float32"] * 2]),
         ("zen 5", ["oneDNN", "oneDNN", "oneDNN, widened to float32"]),
     ],
 )
@@ -62,7 +62,7 @@ def test_the_library_follows_from_the_features_and_is_named(name, names):
             if _matmul.suits(input, weight, None):
                 assert _matmul.fastest_linear(input, weight).eq(512).all()
                 assert calls["widened"] == ("widened" in expected)
-                assert calls["onednn"] == ("oneDNN" in expected)
+                assert calls["onednn"] == expected.startswith("oneDNN")
 
 
 @pytest.mark.parametrize("name", FEATURES)
@@ -72,6 +72,16 @@ def test_decoding_and_tiny_layers_stay_with_torch(name, dtype, rows, features):
     weight = torch.empty(features, features, dtype=dtype, requires_grad=True)
     with processor(name), torch.no_grad():
         assert not _matmul.suits(torch.empty(rows, features, dtype=dtype), weight, None)
+
+
+@pytest.mark.parametrize(("rows", "products"), [(31, 0), (32, 2), (127, 2), (128, 0)])
+def test_without_avx512_onednn_takes_only_a_few_rows_and_no_weight_gradient(rows, products):
+    input, weight = (torch.ones(size, 2048, requires_grad=True) for size in (rows, 2048))
+    with processor("zen 3") as calls:
+        _matmul.fastest_linear(input, weight).sum().backward()
+    assert calls["onednn"] == products
+    assert input.grad.eq(2048).all()
+    assert weight.grad.eq(rows).all()
 
 
 def test_arm_widens_what_it_has_no_instructions_for_and_an_unknown_processor_nothing():

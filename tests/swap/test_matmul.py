@@ -191,8 +191,8 @@ def test_the_report_names_the_library_in_one_line_and_undo_gives_the_classes_bac
     with processor("zen 3"):
         report = swap(model)
         assert str(report).splitlines()[1:] == [
-            "Large products of 2 bfloat16 linear layers run on oneDNN, widened to float32.",
-            "Large products of 2 float32 linear layers run on oneDNN.",
+            "Large products of 2 bfloat16 linear layers run on MKL, widened to float32.",
+            "Large products of 2 float32 linear layers run on MKL (oneDNN below 128 rows).",
         ]
     with processor("ice lake"):
         assert "2 float32 linear layers run on MKL." in str(report)
