@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 
 from fusezoo.layers._redirect import Replacement
 from fusezoo.layers._replay import as_in_forward
+from fusezoo.layers._swap.embeddings import Embeddings
 from fusezoo.layers._swap.fusion import Match, Method, Scope
 from fusezoo.layers._swap.loss.compiling import compilable
 from fusezoo.layers._swap.loss.find import OutputLayer
@@ -41,8 +42,10 @@ class Deferring(Scope):
         if not (torch.is_grad_enabled() or _has_targets(module, args, kwargs)):
             return ()  # generation and inference, which want their logits
         layers = [_deferrable(module, path) for path in self.paths]
-        linear = partial(_linear, [layer for layer in layers if layer is not None])
-        return (functional.linear, linear), (functional.cross_entropy, fused_cross_entropy)
+        embeddings = Embeddings()
+        linear = partial(_linear, [layer for layer in layers if layer is not None], embeddings)
+        losses = (functional.linear, linear), (functional.cross_entropy, fused_cross_entropy)
+        return *losses, *embeddings.replacements()
 
 
 def _names_targets(name: str) -> bool:
@@ -79,11 +82,17 @@ def _deferrable(module: Any, path: str) -> Any:
     return module
 
 
-def _linear(layers: list[Any], input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def _linear(
+    layers: list[Any],
+    embeddings: Embeddings,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+) -> Any:
     for layer in layers:
         if weight is layer.weight and use_kernel(input, weight, bias):
             is_lent = private.is_managed_by_fsdp(layer) or not weight.is_leaf
-            return defer(input, weight, bias, is_lent)
+            return defer(input, weight if is_lent else embeddings.tied(weight), bias, is_lent)
     return NotImplemented
 
 
