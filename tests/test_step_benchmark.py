@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.steps import profile, report
 from benchmarks.steps.contender import Setup
-from benchmarks.steps.contest import Figures, require_agreement
+from benchmarks.steps.contest import Figures, require_agreement, turns
 
 
 def test_the_peak_is_what_is_held_at_once_and_not_what_was_there():
@@ -39,6 +39,16 @@ def test_a_contender_with_another_answer_is_not_timed(wrong):
     require_agreement(setups, [[10.0, 1.0], [10.00001, 1.0]])
     with pytest.raises(AssertionError, match="llama: fusezoo gives"):
         require_agreement(setups, [[10.0, 1.0], [10.0, wrong]])
+
+
+@pytest.mark.parametrize(
+    ("costs", "counts"), [((1, 0.5), [8, 8]), ((4, 3), [5, 5]), ((45, 1), [1, 12]), ((45,), [1])]
+)
+def test_contenders_take_equal_turns_but_for_a_very_slow_one(costs, counts):
+    samples = {cost: [] for cost in costs}
+    for cost in turns(samples, 12):
+        samples[cost].append(cost)
+    assert [*map(len, samples.values())] == counts
 
 
 def test_results_are_kept_for_the_same_setting_only(tmp_path):

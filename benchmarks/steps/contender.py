@@ -47,11 +47,13 @@ class Contender:
                 self.optimizer: torch.optim.Optimizer = MergedAdamW(self.model.parameters(), 1e-4)
             else:
                 self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True)
-            self.answer = self._answer()
+            self.step = self._step
             if setup.contender == COMPILED:
                 self.model.compile(dynamic=False)
-            self.step = self._step
-            self.step()  # compiles, and makes the optimizer's state
+                self.step()
+                self.answer = []  # without dropout it would have to compile again
+            else:
+                self.answer = self._answer()
         if is_ours and not native.kernel_calls():
             raise AssertionError("no kernel ran: `fusezoo-doctor` says why")
 
@@ -61,6 +63,7 @@ class Contender:
         loss.backward()
         grads = [p.grad for p in self.model.parameters() if p.grad is not None]
         size = torch.stack([grad.norm(dtype=torch.float64) for grad in grads]).norm()
+        self.optimizer.step()  # which makes its state
         self.model.train().zero_grad()
         return [loss.item(), size.item()]
 

@@ -5,7 +5,7 @@ import multiprocessing
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from typing import Any
 from benchmarks.steps.contender import OURS, OURS_ON_MKL, Setup, call
 
 _LEAST_ROUNDS = 5
+_SLOW = 20  # seconds: such a step is timed once
 _SETTLING = 0.01  # seconds for which the last contender's idle threads may still spin
 
 
@@ -47,12 +48,8 @@ def contest(
         if not goes_on():
             return {}
         samples: dict[Setup, list[float]] = {setup: [] for setup in setups}
-        order, shuffle = list(setups), random.Random(0).shuffle
-        deadline = time.perf_counter() + seconds
-        while time.perf_counter() < deadline or len(samples[order[0]]) < _LEAST_ROUNDS:
-            shuffle(order)
-            for setup in order:
-                samples[setup].append(ask(setup, "seconds"))
+        for setup in turns(samples, seconds):
+            samples[setup].append(ask(setup, "seconds"))
         figures = {}
         for setup, peak in zip(setups, peaks, strict=True):
             is_profiled = profiles_all or setup.contender in (OURS, OURS_ON_MKL)
@@ -61,11 +58,22 @@ def contest(
         return figures
 
 
+def turns(samples: dict[Setup, list[float]], seconds: float) -> Iterator[Setup]:
+    """Shuffled rounds, until the samples that the caller adds have taken `seconds`."""
+    order, shuffle = list(samples), random.Random(0).shuffle
+    rounds = 0
+    while order and (rounds < _LEAST_ROUNDS or sum(sum(samples[s]) for s in order) < seconds):
+        shuffle(order)
+        yield from order
+        order = [setup for setup in order if min(samples[setup]) < _SLOW]
+        rounds += 1
+
+
 def require_agreement(setups: Sequence[Setup], answers: Sequence[list[float]]) -> None:
     first = setups[0]
     tolerance = 1e-2 if first.model.endswith("bf16") else 1e-4
     for setup, answer in zip(setups, answers, strict=True):
-        pairs = zip(answer, answers[0], strict=True)
+        pairs = zip(answer, answers[0], strict=bool(answer))
         if not all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs):
             raise AssertionError(
                 f"{first.model}: {setup.contender} gives {answer}, {first.contender} {answers[0]}"

@@ -34,10 +34,12 @@ def _ratios(figures: dict[str, Figures], name: str) -> tuple[float, float]:
 
 def lines(model: str, figures: dict[str, Figures], with_ops: bool) -> Iterator[str]:
     for name, own in figures.items():
-        low, middle, high = statistics.quantiles(own.samples)
         speed, memory = _ratios(figures, name)
-        spread = f"±{(high - low) / middle / 2:.0%}"
-        line = f"{model:<12}{name:<13}{middle * 1e3:6.0f}{spread:>6}{speed:7.2f}x"
+        spread = "once"
+        if len(own.samples) > 1:
+            low, _, high = statistics.quantiles(own.samples)
+            spread = f"±{(high - low) / own.median / 2:.0%}"
+        line = f"{model:<12}{name:<13}{own.median * 1e3:6.0f}{spread:>6}{speed:7.2f}x"
         line += f"{own.peak_bytes / 2**20:7.0f}{memory:8.2f}"
         if own.shares:
             line += f"  {outside_products(own.shares):.0%} ({in_attention(own.shares):.0%})"
