@@ -6,8 +6,8 @@
 
 namespace fusezoo::FUSEZOO_TARGET {
 
-// As many as the registers hold.
-constexpr int kBundleSize = kVectorBytes == 64 ? 4 : 2;
+// On AVX2 four do not fit in the registers, but spilling costs less than waiting.
+constexpr int kBundleSize = kVectorBytes >= 32 ? 4 : 2;
 
 template <class C>
 struct Bundle {

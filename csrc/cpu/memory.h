@@ -31,6 +31,20 @@ FUSEZOO_INLINE Raw load_raw(const T* source, FirstLanes lanes) {
   const uint64_t bytes = (uint64_t{1} << (lanes.count * sizeof(T))) - 1;
   if constexpr (sizeof(Raw) == 64) return (Raw)_mm512_maskz_loadu_epi8(bytes, source);
   if constexpr (sizeof(Raw) == 32) return (Raw)_mm256_maskz_loadu_epi8(bytes, source);
+#elif defined(__AVX2__)
+  // A memcpy of unknown length is a call, which spills every register and stalls the next load.
+  const int words = lanes.count * sizeof(T) / 4;
+  const auto* const first = reinterpret_cast<const int*>(source);
+  if constexpr (sizeof(Raw) == 32) {
+    static_assert(sizeof(T) >= 4);
+    return (Raw)_mm256_maskload_epi32(first, (__m256i)(lane_numbers<float>() < words));
+  } else {
+    const auto whole = _mm_maskload_epi32(first, (__m128i)(Vec<int, 4>{0, 1, 2, 3} < words));
+    if (sizeof(T) > 2 || lanes.count % 2 == 0) return (Raw)whole;
+    const auto last = load_raw<uint16_t>(source + lanes.count - 1, AllLanes{});
+    const Vec<uint16_t, 8> numbers{1, 2, 3, 4, 5, 6, 7, 8};
+    return (Raw)(numbers == uint16_t(lanes.count) ? last : (Vec<uint16_t, 8>)whole);
+  }
 #else
   Raw raw{};
   __builtin_memcpy(&raw, source, lanes.count * sizeof(T));
@@ -44,6 +58,15 @@ FUSEZOO_INLINE void store_raw(T* target, Raw raw, FirstLanes lanes) {
   const uint64_t bytes = (uint64_t{1} << (lanes.count * sizeof(T))) - 1;
   if constexpr (sizeof(Raw) == 64) _mm512_mask_storeu_epi8(target, bytes, (__m512i)raw);
   if constexpr (sizeof(Raw) == 32) _mm256_mask_storeu_epi8(target, bytes, (__m256i)raw);
+#elif defined(__AVX2__)
+  // In pieces of fixed lengths. Masked stores are slow on AMD processors.
+  const int bytes = lanes.count * sizeof(T);
+  char* const to = reinterpret_cast<char*>(target);
+#pragma GCC unroll 5
+  for (int piece = sizeof(Raw); piece >= int{sizeof(T)}; piece /= 2) {
+    const int done = bytes & -2 * piece;
+    if (bytes & piece) __builtin_memcpy(to + done, reinterpret_cast<char*>(&raw) + done, piece);
+  }
 #else
   __builtin_memcpy(target, &raw, lanes.count * sizeof(T));
 #endif
@@ -94,7 +117,14 @@ FUSEZOO_INLINE Shorts narrow(Words words) {
 }
 
 FUSEZOO_INLINE Vec<float> decode(Shorts shorts, BFloat16) {
+#if defined(__AVX2__)
+  // The broadcast is part of the load, which leaves one shuffle. An index of 0x80 gives zero.
+  const auto to_high_halves = (__m256i)((Words)lane_numbers<float>() * 0x2020000 + 0x1008080);
+  return (Vec<float>)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)shorts),
+                                         to_high_halves);
+#else
   return (Vec<float>)(widen(shorts) << 16);
+#endif
 }
 
 FUSEZOO_INLINE Shorts encode(Vec<float> value, BFloat16) {

@@ -138,6 +138,17 @@ def test_strided_tensors_are_written_into_their_own_storage(backend):
     assert velocity.tolist() == [0, 1, 0, 1, 0, 1]
 
 
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_a_last_vector_of_any_length_leaves_its_neighbours_alone(backend, dtype):
+    numbers = torch.arange(1, 19, dtype=dtype, device=backend.device).repeat(17, 1)
+    weights, velocities = numbers * 4, numbers.clone()
+    heads = ([row[:n] for n, row in enumerate(t, 1)] for t in (weights, numbers, velocities))
+    with backend.runs("merged_momentum"):
+        merged_momentum_(*heads, lr=1, momentum=1)
+    assert torch.equal(weights, numbers * 4 - numbers.tril() * 2)
+    assert torch.equal(velocities, numbers + numbers.tril())
+
+
 def test_overlapping_parameters_are_updated_one_after_another(backend):
     base = torch.zeros(3, device=backend.device)
     grads, velocities = torch.ones(2, 2, 2, device=backend.device)
