@@ -52,6 +52,8 @@ class MergedOptimizer(Optimizer):
     _rule: ClassVar[Rule]
     _state_keys: ClassVar[tuple[str, ...]]
     """The rule's states, which have their parameter's shape and start at zero."""
+    _required_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that cannot start again at zero once their parameter has taken steps."""
     _stock_name: ClassVar[str]
     _stock_options: ClassVar[tuple[str, ...]]
     """Options that tell a state dict of that torch optimizer from any other's."""
@@ -150,8 +152,12 @@ class MergedOptimizer(Optimizer):
                 self._checked(groups[-1])
             keeping = self._keeping(groups[-1])
             for param, key in zip(group["params"], saved_group["params"], strict=True):
-                if key in rest:
-                    states[param] = keeping.restored(rest.pop(key), param, f"parameter {key}")
+                if key not in rest:
+                    continue
+                stored = rest.pop(key)
+                if stored and (missing := [n for n in self._required_keys if n not in stored]):
+                    raise ValueError(f"the state of parameter {key} is incomplete: no {missing}")
+                states[param] = keeping.restored(stored, param, f"parameter {key}")
         return {**saved, "state": rest, "param_groups": groups}
 
     @overload

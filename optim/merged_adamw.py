@@ -36,6 +36,7 @@ class MergedAdamW(MergedOptimizer):
 
     _rule = ADAMW
     _state_keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # AdamW's names
+    _required_keys = _state_keys[:2]
     _stock_name = "AdamW"
     _stock_options = ("lr", "betas", "eps", "weight_decay", "amsgrad")
 
@@ -85,7 +86,7 @@ class MergedAdamW(MergedOptimizer):
         return beta1, beta2, eps
 
     def _keys_in_use(self, group: Group) -> tuple[str, ...]:
-        return self._state_keys if group["amsgrad"] else self._state_keys[:2]
+        return self._state_keys if group["amsgrad"] else self._required_keys
 
 
 def _pair(betas: object) -> tuple[object, ...]:

@@ -295,6 +295,22 @@ def test_a_refused_state_dict_changes_nothing(kind, change, error, message):
     assert optimizer.state_dict() == before
 
 
+def test_a_lost_moment_is_refused_but_amsgrad_may_start_late():
+    """A second moment of zero beside an old first one would make a step of thousands of lr."""
+    param = parameter([1.0], grad=1)
+    optimizer = MergedAdamW([param])
+    optimizer.step()
+    stored = copy.deepcopy(optimizer.state_dict())
+    stored["param_groups"][0]["amsgrad"] = True
+    optimizer.load_state_dict(stored)
+    optimizer.step()
+    assert optimizer.state[param]["max_exp_avg_sq"] == optimizer.state[param]["exp_avg_sq"]
+    del stored["state"][0]["exp_avg_sq"]
+    with pytest.raises(ValueError, match=r"parameter 0 is incomplete: no \['exp_avg_sq'\]"):
+        optimizer.load_state_dict(stored)
+    assert optimizer.state[param]["step"] == 2
+
+
 @pytest.mark.parametrize("steps", [0, torch.tensor(0), torch.zeros(1, dtype=F64)], ids=repr)
 def test_a_count_can_be_set_by_hand(backend, steps):
     param = parameter([0.0], backend.device, F64, grad=1)
