@@ -21,6 +21,13 @@ FUSEZOO_INLINE V square_root(V value) {
 #endif
 }
 
+// On AVX2 a shorter way ahead than prefetch_ahead's: with this many streams, that is slower on Zen
+// 3 than no prefetch at all.
+FUSEZOO_INLINE void prefetch_stream(const void* now) {
+  constexpr uintptr_t kBytesAhead = kVectorBytes == 32 ? 512 : 2048;
+  prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(now) + kBytesAhead));
+}
+
 template <class Lanes>
 FUSEZOO_INLINE void store_stochastically(BFloat16* target, Vec<float> value, Words drawn,
                                          Lanes lanes) {
@@ -56,12 +63,12 @@ void update_range(const UpdateArgs<Rule>& args, const UpdateTensor<Rule>& tensor
   for_each_vector<C>(count, [&](int64_t i, auto lanes) FUSEZOO_LAMBDA {
     const Words random = scrambled(keys);
     keys += kLanes<C>;
-    prefetch_ahead(param + i);
-    prefetch_ahead(grad + i);
+    prefetch_stream(param + i);
+    prefetch_stream(grad + i);
     Vec<C> weight = load<C>(param + i, lanes), values[kStates] = {};
     if constexpr (sizeof(P) == 2) {
       if (master) {
-        prefetch_ahead(master + i);
+        prefetch_stream(master + i);
         const Vec<C> precise = load<C>(master + i, lanes);
         if (follow_params) {
           weight = decode(encode(precise, P{}), P{}) == weight ? precise : weight;
@@ -73,7 +80,7 @@ void update_range(const UpdateArgs<Rule>& args, const UpdateTensor<Rule>& tensor
 #pragma GCC unroll 4
     for (int k = 0; k < kStates; ++k) {
       if (!states[k]) continue;
-      prefetch_ahead(states[k] + i);
+      prefetch_stream(states[k] + i);
       values[k] = load<C>(states[k] + i, lanes);
     }
     step.apply(weight, values, load<C>(grad + i, lanes) * factor);
