@@ -15,14 +15,18 @@ class SwapLayers(Callback):
     Args:
         example_inputs: Arguments for the module's `forward`, with which the swap is checked.
         blocks: Also fuse known blocks.
+        loss: Also fuse a language model's output layer with its cross-entropy.
 
     Attributes:
         report: The report of the latest swap that changed something, or None before the first.
     """
 
-    def __init__(self, *, example_inputs: Any = None, blocks: bool = True) -> None:
+    def __init__(
+        self, *, example_inputs: Any = None, blocks: bool = True, loss: bool = False
+    ) -> None:
         self.example_inputs = example_inputs
         self.blocks = blocks
+        self.loss = loss
         self.report: SwapReport | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -42,7 +46,7 @@ class SwapLayers(Callback):
 
     def _swap(self, module: LightningModule, example_inputs: Any) -> None:
         inputs = move_data_to_device(example_inputs, module.device)
-        report = swap(module, example_inputs=inputs, blocks=self.blocks)
+        report = swap(module, example_inputs=inputs, blocks=self.blocks, loss=self.loss)
         if report.swapped or self.report is None:
             self.report = report
             rank_zero_info(str(report))
