@@ -2,6 +2,8 @@ defaults:
   - _self_
   - optim: momentum
   - trainer: single
+  - callbacks: null
+  - loggers: null
   - experiment: gpt
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -12,8 +14,12 @@ compile: false
 tensorboard: false
 
 run_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
-resume: false
+resume: false # true, or auto to start the run if there is none
 overwrite: false
+
+# Of Lightning or your own, each under a name: +callbacks.NAME._target_=CLASS
+callbacks: {}
+loggers: {}
 
 schedule:
   warmup_steps: 30
@@ -35,4 +41,5 @@ hydra:
 
         fusezoo-train data.path=book.txt trainer.max_steps=1000 run_dir=runs/book
         fusezoo-train run_dir=runs/book resume=true
+        fusezoo-train experiment=finetune data.path=notes.jsonl callbacks=early_stopping
         fusezoo-train --multirun layers=stock,fused seed=0,1,2 run_dir=runs/sweep

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -22,6 +23,15 @@ def resolved(config: DictConfig) -> Config:
     return cast(Config, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
 
 
+def literal(value: Any) -> Any:
+    """A resolved text is final, though it may hold what OmegaConf takes for an interpolation."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
 def read_section(kind: type[Section], config: Mapping[str, Any], name: str) -> Section:
     """Fill the dataclass `kind` from `config[name]`, refusing unknown keys and wrong types."""
     values = config.get(name)
@@ -33,9 +43,11 @@ def _read(kind: type[Section], values: Any, prefix: str) -> Section:
     schema = OmegaConf.structured(kind)
     for key, value in values.items():
         if key not in schema.keys():  # noqa: SIM118 (`in` alone skips keys with no value yet)
+            if key == "_target_":
+                continue
             raise RecipeError(unknown_key(prefix + key, (f"{prefix}{k!s}" for k in schema)))
         try:
-            schema[key] = value
+            schema[key] = literal(value)
         except OmegaConfBaseException as error:
             raise RecipeError(f"{prefix}{key}: {str(error).splitlines()[0]}") from error
     if missing := sorted(OmegaConf.missing_keys(schema)):
@@ -74,6 +86,11 @@ def require_counts(section: object, prefix: str, *names: str) -> None:
         require(value >= 1, f"{prefix}.{name}", value, "at least 1")
 
 
+def _fields_in(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(kind))
+    return {name: values[name] for name in names if name in values}
+
+
 @dataclass
 class RunSettings:
     """The keys at the top of the config."""
@@ -96,12 +113,13 @@ class RunSettings:
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "RunSettings":
-        names = [field.name for field in dataclasses.fields(cls)]
-        return _read(cls, {name: config[name] for name in names if name in config}, prefix="")
+        return _read(cls, _fields_in(cls, config), prefix="")
 
 
 @dataclass
 class TrainerSettings:
+    """The recipe's own keys under `trainer`. Any other goes to Lightning's Trainer."""
+
     strategy: str
     accelerator: str
     devices: str
@@ -129,3 +147,9 @@ class TrainerSettings:
             raise RecipeError("more than one device or node needs trainer=ddp or trainer=fsdp")
         if self.strategy == "fsdp" and self.precision in ("16-mixed", "64-true"):
             raise RecipeError(f"trainer=fsdp cannot use trainer.precision={self.precision}")
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any]) -> "TrainerSettings":
+        values = config.get("trainer")
+        require(isinstance(values, Mapping), "trainer", values, "a group of settings")
+        return _read(cls, _fields_in(cls, config["trainer"]), prefix="trainer.")

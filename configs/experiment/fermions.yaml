@@ -6,6 +6,7 @@ task:
   coupling: 0.25 # the pair potential is coupling * (xi - xj)^2 / 2
 
 model:
+  _target_: fusezoo.recipes.fermions.model.build
   depth: 1
   heads: 1
   width: 32

@@ -1,3 +1,4 @@
+# Add other arguments of Lightning's Trainer with a plus: +trainer.limit_val_batches=2
 strategy: single
 accelerator: auto # a GPU when there is one
 devices: auto # processes per node: 1 for single; else one per GPU, or 2 on a CPU

@@ -1,1 +1,1 @@
-"""Text to train on: finding it, decoding it and cutting it into windows."""
+"""Text to train on: finding it, decoding it, tokenizing it and cutting it into windows."""

@@ -43,10 +43,10 @@ class Corpus:
 
     def tokens(self, starts: Sequence[int], length: int) -> NDArray[np.int64]:
         """One row of `length` indices into `vocabulary` for each start."""
-        text = "".join(self._slice(start, length) for start in starts)
+        text = "".join(self.text(start, length) for start in starts)
         return self._token_of[_code_points(text)].reshape(len(starts), length)
 
-    def _slice(self, start: int, length: int) -> str:
+    def text(self, start: int, length: int) -> str:
         first, skipped = divmod(start, _BLOCK)
         begin, end = self._offsets[first], self._offsets[(start + length - 1) // _BLOCK + 1]
         self._file.seek(begin)
@@ -62,7 +62,7 @@ def _whole_blocks(pieces: Iterable[str]) -> Iterator[str]:
     rest = ""
     for piece in pieces:
         rest += piece
-        cut = len(rest) - len(rest) % _BLOCK
-        yield rest[:cut]
-        rest = rest[cut:]
+        if cut := len(rest) - len(rest) % _BLOCK:
+            yield rest[:cut]
+            rest = rest[cut:]
     yield rest

@@ -1,9 +1,11 @@
 """Reads a user's text file, however it was saved, or says why it cannot."""
 
 import codecs
+import gzip
 import io
 import re
 import stat
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,8 +22,8 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
     (codecs.BOM_UTF8, "utf-8"),
 )
+_GZIP = b"\x1f\x8b"
 _CONTAINERS = {
-    b"\x1f\x8b": "a gzip archive",
     b"\xfd7zXZ": "an xz archive",
     b"\x28\xb5\x2f\xfd": "a zstd archive",
     b"PK\x03\x04": "a zip archive or an Office document",
@@ -36,10 +38,13 @@ def read_text(path: Path, encoding: str | None) -> Iterator[str]:
     path = path.expanduser()
     try:
         _check_file(path)
-        with path.open("rb") as file:
+        with path.open("rb") as stored:
+            file = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(_GZIP) else stored
             head = file.read(4096)
             file.seek(0)
             yield from _decode(path, file, _choose_encoding(path, head, encoding))
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise RecipeError(f"{path} is a damaged gzip file: {error}") from error
     except OSError as error:
         raise RecipeError(f"cannot read {path}: {error.strerror}") from error
 
@@ -47,12 +52,11 @@ def read_text(path: Path, encoding: str | None) -> Iterator[str]:
 def _check_file(path: Path) -> None:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
-        kind = "a folder" if path.is_dir() else "a pipe or a device"
-        raise RecipeError(f"{path} is {kind}; data.path must name a text file")
+        raise RecipeError(f"{path} is a pipe or a device; data.path must name files")
     if status.st_size > MAX_BYTES:
         raise RecipeError(
             f"{path} is too large: {status.st_size:,} bytes, "
-            f"and the limit is {MAX_BYTES // 2**30} GiB; train on a part of it"
+            f"and the limit is {MAX_BYTES // 2**30} GiB a file; split it"
         )
 
 
@@ -86,7 +90,7 @@ def _unmarked_encoding(head: bytes) -> str:
     return best if spaces(best) >= max(1, head.count(b" ") // 4) else "utf-8"
 
 
-def _decode(path: Path, file: io.BufferedReader, encoding: str) -> Iterator[str]:
+def _decode(path: Path, file: io.BufferedIOBase, encoding: str) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder(encoding)()
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1

@@ -1,6 +1,7 @@
 """A transformer over the particles, whose determinant head makes it antisymmetric."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,8 @@ from torch.nn import functional as F
 
 from fusezoo.layers import FusedLayerNorm, SlogDetHead
 from fusezoo.recipes.errors import require
-from fusezoo.recipes.settings import require_counts
+from fusezoo.recipes.linear import FastLinear
+from fusezoo.recipes.settings import read_section, require_counts
 
 
 @dataclass
@@ -42,12 +44,13 @@ class StockHead(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, norm: type[nn.LayerNorm]) -> None:
+    def __init__(self, width: int, heads: int, fused: bool) -> None:
         super().__init__()
+        norm, linear = (FusedLayerNorm, FastLinear) if fused else (nn.LayerNorm, nn.Linear)
         self.heads = heads
         self.attention_norm, self.mlp_norm = norm(width), norm(width)
-        self.qkv, self.attention_out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp_in, self.mlp_out = nn.Linear(width, width), nn.Linear(width, width)
+        self.qkv, self.attention_out = linear(width, 3 * width), linear(width, width)
+        self.mlp_in, self.mlp_out = linear(width, width), linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:  # (walkers, particles, width)
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
@@ -68,10 +71,9 @@ class Wavefunction(nn.Module):
     def __init__(self, settings: WavefunctionSettings, particles: int, fused: bool) -> None:
         super().__init__()
         width, k = settings.width, settings.determinants
-        norm = FusedLayerNorm if fused else nn.LayerNorm
         self.embedding = nn.Linear(1, width)
         self.blocks = nn.Sequential(
-            *(Block(width, settings.heads, norm) for _ in range(settings.depth))
+            *(Block(width, settings.heads, fused) for _ in range(settings.depth))
         )
         self.head = (SlogDetHead if fused else StockHead)(width, particles, k)
         # The start is a determinant of Gaussians in a row. That vanishes only where two particles
@@ -90,3 +92,8 @@ class Wavefunction(nn.Module):
         envelope = (offsets.square() * (-0.5 * self.log_stiffness.exp())).exp()
         log_amplitude: Tensor = self.head(features, envelope)[1]
         return log_amplitude
+
+
+def build(particles: int, fused: bool, **settings: Any) -> Wavefunction:
+    section = read_section(WavefunctionSettings, {"model": settings}, "model")
+    return Wavefunction(section, particles, fused)

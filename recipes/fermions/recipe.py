@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fusezoo.recipes.building import Factory
 from fusezoo.recipes.errors import RecipeError, require
-from fusezoo.recipes.fermions.model import Wavefunction, WavefunctionSettings
+from fusezoo.recipes.fermions.model import build
 from fusezoo.recipes.fermions.objective import local_energies, surrogate_loss
 from fusezoo.recipes.fermions.plot import plot_energy
 from fusezoo.recipes.fermions.sampling import (
@@ -30,7 +31,6 @@ class Fermions(Recipe):
     resumable = ("sampler.moves", "sampler.burn_in", "sampler.measurements")
     throughput_unit = "walkers/s"
 
-    model: Wavefunction
     walkers: Tensor
 
     def __init__(self, config: Config) -> None:
@@ -43,9 +43,9 @@ class Fermions(Recipe):
         if self.trainer_settings.strategy == "fsdp":
             raise RecipeError("trainer=fsdp cannot take second derivatives; use trainer=ddp")
 
-        settings = read_section(WavefunctionSettings, config, "model")
         particles = self.trap.particles
-        self.model = Wavefunction(settings, particles, self.run_settings.layers == "fused")
+        model = Factory("model", config.get("model"), nn.Module, f"{build.__module__}.build")
+        self.model = model(particles=particles, fused=self.run_settings.layers == "fused")
         self.items_per_step = self._sampler.walkers
         spread = torch.linspace(-1, 1, particles) * (particles - 1) ** 0.5
         self.register_buffer("walkers", spread + 0.2 * torch.randn(self.items_per_step, particles))
@@ -67,10 +67,6 @@ class Fermions(Recipe):
         energies = local_energies(self.model, self.trap, positions)
         self.record(train_loss=energies.mean(), energy=energies.mean(), variance=energies.var())
         return surrogate_loss(self.model(positions), energies)
-
-    def evaluate(self) -> dict[str, float]:
-        """Nothing: each step logs an energy, and `conclude` measures the final one."""
-        return {}
 
     def conclude(self, run_dir: Path) -> dict[str, Any]:
         torch.manual_seed(self.derive_seed("measurement", self.global_rank))

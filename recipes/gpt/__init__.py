@@ -1,1 +1,1 @@
-"""A character-level GPT, on stock or fused layers."""
+"""A GPT, on stock or fused layers."""

@@ -13,7 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusezoo.recipes.errors import require
+from fusezoo.recipes.language.head import Head
+from fusezoo.recipes.language.next_token import generate, next_token_loss
 from fusezoo.recipes.settings import require_choice, require_counts
+
+__all__ = ["GPT", "NORM_EPS", "Block", "GPTSettings", "Rotary", "generate", "next_token_loss"]
 
 NORM_EPS = 1e-5
 
@@ -33,12 +37,15 @@ class GPTSettings:
     tie_head: bool = False
     dropout: float = 0.0
     attention_dropout: float = 0.0
+    attention_masks: str = "torch"
+    _target_: str = "fusezoo.recipes.gpt.recipe.build"
 
     def __post_init__(self) -> None:
         require_counts(self, "model", "depth", "heads", "width", "context")
         require_choice("model.norm", self.norm, ("layer", "rms"))
         require_choice("model.positions", self.positions, ("rotary", "learned"))
         require_choice("model.init", self.init, ("torch", "gpt2"))
+        require_choice("model.attention_masks", self.attention_masks, ("fused", "torch"))
         for name in ("dropout", "attention_dropout"):
             rate = getattr(self, name)
             require(0 <= rate < 1, f"model.{name}", rate, "at least 0 and below 1")
@@ -63,8 +70,12 @@ class Rotary(nn.Module):
     def __init__(self, settings: GPTSettings) -> None:
         super().__init__()
         angles = _angles(settings.context, settings.heads, settings.width // settings.heads)
-        self._exact = torch.stack([angles.cos(), angles.sin()], dim=-1)
+        self._exact = self.tabulate(angles)
         self._table = self._exact.float()
+
+    @staticmethod
+    def tabulate(angles: Tensor) -> Tensor:
+        return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Rotary":
         """The table follows `to()` like a buffer, but never to below float32."""
@@ -92,7 +103,8 @@ class Block(nn.Module):
     residual sum is parted from its norm by the edge of a module.
     """
 
-    head_class: type[nn.Linear] = nn.Linear
+    head_class: type[Head] = Head
+    rotary_class: type[Rotary] = Rotary
 
     def __init__(self, settings: GPTSettings, rotary: Rotary | None) -> None:
         super().__init__()
@@ -124,8 +136,10 @@ class Block(nn.Module):
         parts = qkv.unflatten(-1, (3, self.settings.heads, -1)).unbind(2)
         query, key, value = (part.transpose(1, 2) for part in parts)  # (B, H, T, D)
         p = self.settings.attention_dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=p, is_causal=True)
-        return mixed.transpose(1, 2).flatten(2)
+        return self.attention(query, key, value, p).transpose(1, 2).flatten(2)
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, p: float) -> Tensor:
+        return F.scaled_dot_product_attention(query, key, value, dropout_p=p, is_causal=True)
 
     def forward(self, normed: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
         stream = stream + self.dropout(self.attention_out(self.attend(self.qkv(normed))))
@@ -141,12 +155,12 @@ class GPT(nn.Module):
         super().__init__()
         self.context = settings.context
         self.embedding = nn.Embedding(vocabulary, settings.width)
-        rotary = Rotary(settings) if settings.positions == "rotary" else None
+        rotary = block.rotary_class(settings) if settings.positions == "rotary" else None
         self.positions = None if rotary else nn.Embedding(settings.context, settings.width)
         self.dropout = block.make_dropout(settings.dropout)
         self.input_norm = block.make_norm(settings)
         self.blocks = nn.ModuleList(block(settings, rotary) for _ in range(settings.depth))
-        self.head = block.head_class(settings.width, vocabulary, bias=False)
+        self.head = block.head_class(settings.width, vocabulary)
         if settings.tie_head:
             self.embedding.weight = self.head.weight
         if settings.init == "gpt2":
@@ -161,7 +175,8 @@ class GPT(nn.Module):
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+        """The logits, or with `targets` (B, T) the mean loss."""
         stream = self.embedding(tokens)  # (B, T, C)
         if self.positions is not None:
             stream = stream + self.positions.weight[: tokens.shape[1]]
@@ -169,23 +184,5 @@ class GPT(nn.Module):
         normed = self.input_norm(stream)
         for block in self.blocks:
             normed, stream = block(normed, stream)
-        logits: Tensor = self.head(normed)
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
-
-
-def next_token_loss(model: nn.Module, windows: Tensor) -> Tensor:
-    """The mean cross-entropy of predicting each token of `windows` (B, T + 1) but the first."""
-    return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
-
-
-@torch.no_grad()
-def generate(model: GPT, prompt: Tensor, length: int, temperature: float, seed: int) -> Tensor:
-    """`length` tokens that continue `prompt` (T,)."""
-    generator = torch.Generator().manual_seed(seed)
-    tokens = prompt
-    for _ in range(length):
-        logits = model(tokens[None, -model.context :])[0, -1].cpu().double()
-        chances = ((logits - logits.max()) / temperature).softmax(0)
-        drawn = torch.multinomial(chances, 1, generator=generator)
-        tokens = torch.cat([tokens, drawn.to(tokens.device)])
-    return tokens[len(prompt) :]
+        output: Tensor = self.head(normed, targets)
+        return output

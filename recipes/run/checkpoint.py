@@ -1,6 +1,7 @@
 """Lightning's checkpoint, written atomically, with a format version, and loaded without pickle."""
 
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,21 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from fusezoo._atomic import replacing
-from fusezoo.recipes.errors import RecipeError
+from fusezoo.recipes.errors import RecipeError, naming
 from fusezoo.recipes.run.folder import FORMAT_VERSION, check_format
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:  # torch.load does not look at the checksums.
+                raise RecipeError(f"{path} is damaged: its content does not match its checksums")
         checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
+    except pickle.UnpicklingError as error:
+        raise RecipeError(
+            f"{path} is damaged, or holds a state that is more than tensors and plain values"
+        ) from error
+    except (zipfile.BadZipFile, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
         raise RecipeError(f"{path} is damaged, or is not a checkpoint of fusezoo-train") from error
     check_format(path, checkpoint)
     return checkpoint
@@ -28,8 +36,8 @@ class CheckpointFile(TorchCheckpointIO):
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         target = Path(path)
-        target.parent.mkdir(exist_ok=True)
-        with replacing(target) as file:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with naming(target), replacing(target) as file:
             try:
                 torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
             except RuntimeError as error:  # How torch reports a full disk.

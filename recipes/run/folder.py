@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ import filelock
 import yaml
 
 from fusezoo._atomic import replace_text
-from fusezoo.recipes.errors import RecipeError
+from fusezoo.recipes.errors import RecipeError, naming
 from fusezoo.recipes.settings import Config
 
 FORMAT_VERSION = 1
@@ -23,6 +24,8 @@ _RUN_FILES = (
     "summary.json",
     "metrics.csv",
     "evidence.jsonl",
+    "sample.txt",
+    "energy.png",
     "tensorboard/events.out.tfevents.*",
 )
 
@@ -46,6 +49,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.checkpoint = self.path / "checkpoints" / "last.ckpt"
         self.metrics = self.path / "metrics.csv"
+        self.pretrained = self.path / "pretrained"
         self._summary = self.path / "summary.json"
         self._config = self.path / "config.yaml"
         self._launch = self.path / "launch.json"
@@ -75,7 +79,24 @@ class RunFolder:
         with lock:
             yield
 
+    def outputs(self) -> list[Path]:
+        """What the recipe, callbacks and loggers of this folder's run added to the usual files."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            paths = [self.path / name for name in json.loads(self._summary.read_bytes())["outputs"]]
+            return [path for path in paths if self.name_of(path) and path.exists()]
+        return []
+
+    def name_of(self, path: str | Path) -> str | None:
+        """None for a path that is not below this folder."""
+        root, full = self.path.resolve(), Path(path).resolve()
+        return full.relative_to(root).as_posix() if root in full.parents else None
+
     def clear(self) -> None:
+        for path in self.outputs():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
         for pattern in _RUN_FILES:
             for path in self.path.glob(pattern):
                 path.unlink()
@@ -86,12 +107,17 @@ class RunFolder:
         digests = [_digest(text.encode()), *self._config_digest()]
         launch = {"format_version": FORMAT_VERSION, "overrides": overrides, "configs": digests}
         # An override is listed once the config has it, since one that is listed is not applied.
-        so_far = overrides
+        so_far = self.given_overrides() if self.holds_run() else overrides
+        with naming(self._config):
+            replace_text(self._launch, json.dumps(launch | {"overrides": so_far}) + "\n")
+            replace_text(self._config, text)
+            replace_text(self._launch, json.dumps(launch) + "\n")
+
+    def given_overrides(self) -> list[str]:
+        """As `read_overrides`, but a damaged run has none."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            so_far = json.loads(self._launch.read_bytes())["overrides"]
-        replace_text(self._launch, json.dumps(launch | {"overrides": so_far}) + "\n")
-        replace_text(self._config, text)
-        replace_text(self._launch, json.dumps(launch) + "\n")
+            return list(map(str, json.loads(self._launch.read_bytes())["overrides"]))
+        return []
 
     def read_config(self) -> Config | None:
         """Call `read_overrides` first, which finds out whether this file was edited."""
@@ -120,4 +146,5 @@ class RunFolder:
         # JSON has no NaN or infinity: they become null.
         text = json.dumps({"format_version": FORMAT_VERSION, **summary})
         strict = json.loads(text, parse_constant=lambda _: None)
-        replace_text(self._summary, json.dumps(strict, indent=2) + "\n")
+        with naming(self._summary):
+            replace_text(self._summary, json.dumps(strict, indent=2) + "\n")

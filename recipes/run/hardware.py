@@ -53,6 +53,8 @@ def choose_hardware(settings: TrainerSettings) -> Hardware:
         devices = int(settings.devices)
     elif alone:
         devices = 1
+    elif _is_under_srun():
+        devices = _tasks_per_node()
     else:
         devices = int(os.environ.get("LOCAL_WORLD_SIZE", gpus.get(accelerator, 2)))
     if devices > gpus.get(accelerator, devices):
@@ -67,6 +69,10 @@ def _check_launcher(processes: int, nodes: int) -> None:
             raise RecipeError("trainer.num_nodes above 1 needs a launcher: torchrun or srun")
         return
     started = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS", "1"))
+    if _is_under_srun():
+        started_nodes = int(os.environ.get("SLURM_NNODES", nodes))
+        if started_nodes != nodes:
+            raise RecipeError(f"srun uses {started_nodes} nodes: trainer.num_nodes must match")
     if started != processes:
         raise RecipeError(
             f"the launcher started {started} processes and the settings ask for {processes}; "
@@ -83,11 +89,22 @@ def launcher_rank() -> int | None:
     return None
 
 
+def _is_under_srun() -> bool:
+    # The workers below get the same variables as torchrun's, which srun may have started.
+    return launcher_rank() is not None and "LOCAL_RANK" not in os.environ
+
+
+def _tasks_per_node() -> int:
+    return int(os.environ["SLURM_NTASKS"]) // int(os.environ.get("SLURM_NNODES", "1"))
+
+
 def cluster_environment() -> ClusterEnvironment:
     if launcher_rank() is None:
         return LightningEnvironment()
-    if "LOCAL_RANK" in os.environ:  # The workers below get the same variables as torchrun's.
+    if not _is_under_srun():
         return TorchElasticEnvironment()
+    # Lightning insists on this one, which `srun -n` does not set.
+    os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(_tasks_per_node()))
     return SLURMEnvironment(auto_requeue=False)
 
 
@@ -161,7 +178,7 @@ def _run_worker(
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         worker(*args)
-    except (RecipeError, StoppedError):
+    except (RecipeError, StoppedError, KeyboardInterrupt):
         return  # Rank 0 has the same error, and reports it.
     finally:
         _leave_group()

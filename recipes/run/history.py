@@ -5,8 +5,12 @@ import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from lightning.pytorch import LightningModule, Trainer
+
 from fusezoo._atomic import replace_text
-from fusezoo.recipes.errors import RecipeError
+from fusezoo.recipes.errors import RecipeError, naming
+from fusezoo.recipes.run.steps import AfterStep, StepMetrics
+from fusezoo.recipes.run.summary import Summary
 
 _FIRST_COLUMNS = ("step", "train_loss", "val_loss", "lr", "wall_time", "step_time")
 
@@ -31,25 +35,35 @@ def read_history(path: Path, steps: int) -> list[Row]:
     return rows
 
 
-class History:
-    """Starts the file again from its first `steps` rows, and appends to it."""
+class MetricsFile(AfterStep):
+    """Unlike Lightning's CSVLogger, it continues the file of a resumed run."""
 
-    def __init__(self, path: Path, steps: int) -> None:
-        self._path = path
+    def __init__(self, path: Path, metrics: StepMetrics, summary: Summary) -> None:
+        self._path, self._metrics, self._summary = path, metrics, summary
         self._columns = list(_FIRST_COLUMNS)
-        self._rewrite(read_history(path, steps))
 
-    def append(self, row: Row) -> None:
-        if any(name not in self._columns for name in row):
-            self._rewrite([*read_history(self._path, int(row["step"]) - 1), row])
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._steps = trainer.global_step
+        if trainer.is_global_zero:
+            self._rewrite(read_history(self._path, self._steps))
+
+    def after_step(self, trainer: Trainer) -> None:
+        if not trainer.is_global_zero:
             return
-        with self._path.open("a", encoding="utf-8", newline="") as file:
-            file.write(self._format([row]))
+        step, wall_time = trainer.global_step, round(self._summary.values["wall_time"], 6)
+        row = self._metrics.values | self._metrics.pace | {"step": step, "wall_time": wall_time}
+        if step == self._steps or any(name not in self._columns for name in row):
+            self._rewrite([*read_history(self._path, step - 1), row])
+        else:
+            with naming(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
+                file.write(self._format([row]))
+        self._steps = step
 
     def _rewrite(self, rows: list[Row]) -> None:
         self._columns = list(dict.fromkeys([*self._columns, *(n for row in rows for n in row)]))
         header = {name: name for name in self._columns}
-        replace_text(self._path, self._format([header, *rows]))
+        with naming(self._path):
+            replace_text(self._path, self._format([header, *rows]))
 
     def _format(self, rows: Iterable[Mapping[str, object]]) -> str:
         text = io.StringIO()

@@ -1,7 +1,6 @@
 """Runs one experiment, from its composed config to its finished run folder."""
 
 import dataclasses
-import importlib.util
 import logging
 import re
 import warnings
@@ -10,102 +9,95 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
-from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch import LightningDataModule, Trainer
 
-from fusezoo.recipes.errors import RecipeError
-from fusezoo.recipes.evidence import RunEvidence
+from fusezoo.recipes.batches import replayed
+from fusezoo.recipes.errors import RecipeError, naming, one_line
 from fusezoo.recipes.optimization import Optimization, load_class
 from fusezoo.recipes.recipe import Recipe
-from fusezoo.recipes.run.checkpoint import CheckpointFile, read_checkpoint
+from fusezoo.recipes.run.checkpoint import read_checkpoint
 from fusezoo.recipes.run.folder import RunFolder
-from fusezoo.recipes.run.hardware import (
-    Hardware,
-    choose_hardware,
-    cluster_environment,
-    launcher_rank,
-    process_group,
-)
+from fusezoo.recipes.run.hardware import Hardware, choose_hardware, launcher_rank, process_group
 from fusezoo.recipes.run.history import read_history
 from fusezoo.recipes.run.resume import check_resume
-from fusezoo.recipes.run.stop_request import restoring_signal_handlers
-from fusezoo.recipes.run.supervisor import Supervisor
-from fusezoo.recipes.settings import (
-    Config,
-    RunSettings,
-    TrainerSettings,
-    flatten,
-    read_section,
-    unknown_key,
-)
-from fusezoo.recipes.sharding import ShardedStrategy
+from fusezoo.recipes.run.signals import restoring_signal_handlers
+from fusezoo.recipes.run.summary import Summary, describe_result
+from fusezoo.recipes.run.trainer import build_trainer
+from fusezoo.recipes.settings import Config, RunSettings, TrainerSettings, flatten, unknown_key
 
 
 @contextmanager
-def _explaining_machine_limits() -> Iterator[None]:
+def _explaining_failures() -> Iterator[None]:
+    """Some that the user can mend have no exception class of their own."""
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        if "InvalidCxxCompiler" in str(error):
-            raise RecipeError(
-                "compile=true needs a C++ compiler; install g++ or set CXX"
-            ) from error
-        # On a CPU, torch has no exception class for this.
-        on_cpu = re.search("can't allocate memory|size calculation overflowed", str(error))
-        if not (on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+    except (MemoryError, RuntimeError, MisconfigurationException) as error:
+        text = str(error)
+        on_cpu = re.search("can't allocate memory|size calculation overflowed", text)
+        if "InvalidCxxCompiler" in text:
+            message = "compile=true needs a C++ compiler; install g++ or set CXX"
+        elif on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            message = (
+                "out of memory; use a smaller model or batch, "
+                "or raise trainer.accumulate_grad_batches"
+            )
+        elif isinstance(error, MisconfigurationException) or text.startswith("Early stopping"):
+            message = one_line(error)
+        else:
             raise
-        raise RecipeError(
-            "out of memory; use a smaller model or batch, or raise trainer.accumulate_grad_batches"
-        ) from error
+        raise RecipeError(message) from error
 
 
-@_explaining_machine_limits()
-def run_experiment(config: Config, overrides: Sequence[str], defaults: Config) -> None:
-    """Check everything that can be checked, and only then write to the run folder and train.
+@_explaining_failures()
+def run_experiment(config: Config, overrides: Sequence[str], defaults: Config) -> dict[str, Any]:
+    """Check all that can be checked, only then write to the run folder, and return the summary.
 
     `defaults` has the keys that the config in a checkpoint of this run may lack.
     """
-    run = RunSettings.read(config)
-    settings = read_section(TrainerSettings, config, "trainer")
+    run, settings = RunSettings.read(config), TrainerSettings.read(config)
     hardware = choose_hardware(settings)
     folder = RunFolder(run.run_dir)
     is_first_process = not launcher_rank()
     must_be_unused = is_first_process and not (run.overwrite or run.resume)
     if must_be_unused:
         folder.check_unused()  # Before the data is read, which can take a while.
-    if run.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise RecipeError("tensorboard=true needs a package: pip install tensorboard")
 
     recipe = build_recipe(config)
     recipe.check_split(hardware.devices * settings.num_nodes * settings.accumulate_grad_batches)
     Optimization(config["optim"], recipe.model.parameters())
 
     with ExitStack() as stack:
+        steps_done = 0
+        if run.resume:
+            if is_first_process:
+                stack.enter_context(folder.locked())
+            steps_done, result = _prepare_resume(recipe, folder, defaults, is_first_process)
+            if result is not None:
+                return result
+        worker = (_fit_in_worker, config, hardware, steps_done)
+        stack.enter_context(process_group(hardware.devices, *worker))
+        stack.enter_context(_quiet_lightning())
+        trainer, summary = build_trainer(recipe, hardware, steps_done)
         if is_first_process:
-            stack.enter_context(folder.locked())
-        if must_be_unused:
-            folder.check_unused()
-        steps_done = (
-            _prepare_resume(recipe, folder, defaults, is_first_process) if run.resume else 0
-        )
-        if steps_done == settings.max_steps:
-            return
-        if is_first_process:
+            if not run.resume:
+                stack.enter_context(folder.locked())
+            if must_be_unused:
+                folder.check_unused()
             if steps_done == 0:
                 folder.clear()
             folder.write_settings(config, overrides)
-        with process_group(hardware.devices, _fit_in_worker, config, hardware, steps_done):
-            summary = _fit(recipe, hardware, steps_done)
+        _fit(trainer, recipe, steps_done)
     if is_first_process:
-        print(_describe_result(summary, folder))
+        print(describe_result(summary.values, folder))
+    return summary.values
 
 
 def build_recipe(config: Config) -> Recipe:
     kind = load_class("recipe", config.get("recipe"), Recipe)
     known = [field.name for field in dataclasses.fields(RunSettings)]
-    known += ["optim", "schedule", "trainer", *kind.sections]
+    known += ["optim", "schedule", "trainer", "callbacks", "loggers", *kind.sections]
     for key in config.keys() - known:
         setting = next(iter(flatten({key: config[key]})), key)
         raise RecipeError(unknown_key(setting, flatten({k: config.get(k) for k in known})))
@@ -114,77 +106,45 @@ def build_recipe(config: Config) -> Recipe:
 
 def _prepare_resume(
     recipe: Recipe, folder: RunFolder, defaults: Config, is_first_process: bool
-) -> int:
-    """The number of steps to skip."""
-    steps, notes = 0, ["the run has no checkpoint, so it starts again"]
+) -> tuple[int, dict[str, Any] | None]:
+    """The number of steps to skip, and the summary if none is left to do."""
+    steps, result, notes = 0, None, ["the run has no checkpoint, so it starts again"]
     if folder.checkpoint.exists():
         checkpoint = read_checkpoint(folder.checkpoint)
         changes = check_resume(recipe, checkpoint, defaults)
-        steps = checkpoint["global_step"]
+        steps, summary = checkpoint["global_step"], checkpoint["callbacks"][Summary.state_key]
         read_history(folder.metrics, steps)
         notes = [f"resuming after step {steps}", *(f"changing {change}" for change in changes)]
-        if steps == recipe.trainer_settings.max_steps and is_first_process:
-            # A kill may have come between the last checkpoint and its summary.
-            summary = checkpoint["callbacks"][Supervisor.state_key]
-            folder.write_summary(summary)
-            notes = ["the run is already complete", _describe_result(summary, folder)]
+        if summary["status"] == "completed" and not changes:
+            result = summary
+            notes = ["the run is already complete", describe_result(summary, folder)]
+            if is_first_process:  # A kill may have come between the checkpoint and its summary.
+                folder.write_summary(summary)
     if is_first_process:
         print("\n".join(notes))
-    return steps
+    return steps, result
 
 
 def _fit_in_worker(config: Config, hardware: Hardware, steps_done: int) -> None:
-    _fit(build_recipe(config), hardware, steps_done)
+    recipe = build_recipe(config)
+    with _quiet_lightning():
+        _fit(build_trainer(recipe, hardware, steps_done)[0], recipe, steps_done)
 
 
-def _fit(recipe: Recipe, hardware: Hardware, steps_done: int) -> dict[str, Any]:
-    settings, folder = recipe.trainer_settings, RunFolder(recipe.run_settings.run_dir)
-    supervisor = Supervisor(recipe, folder)
-    with _quiet_lightning(), _determinism(settings.deterministic), restoring_signal_handlers():
-        trainer = Trainer(
-            accelerator=hardware.accelerator,
-            devices=hardware.devices,
-            num_nodes=settings.num_nodes,
-            strategy=_strategy(settings.strategy, hardware.devices * settings.num_nodes),
-            precision=cast(Any, settings.precision),
-            max_steps=settings.max_steps,
-            accumulate_grad_batches=settings.accumulate_grad_batches,
-            callbacks=[RunEvidence(folder.path), supervisor],
-            plugins=[CheckpointFile(), cluster_environment()],
-            logger=recipe.run_settings.tensorboard and _tensorboard(folder, steps_done),
-            default_root_dir=folder.path,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            enable_autolog_hparams=False,
-        )
-        checkpoint = folder.checkpoint.absolute() if steps_done else None
-        trainer.fit(recipe, ckpt_path=checkpoint, weights_only=True)
-    return supervisor.summary
-
-
-def _strategy(name: str, processes: int) -> Strategy | str:
-    if name == "fsdp":
-        return ShardedStrategy(processes)
-    if name == "ddp":
-        # DDP reorders its buckets after a process's first step. With more than two terms that
-        # changes how sums round, so a resumed run would differ; this search turns it off.
-        return DDPStrategy(find_unused_parameters=processes > 2)
-    return "auto"
-
-
-def _tensorboard(folder: RunFolder, steps_done: int) -> TensorBoardLogger:
-    return TensorBoardLogger(folder.path, name="", version="tensorboard", purge_step=steps_done + 1)
-
-
-def _describe_result(summary: dict[str, Any], folder: RunFolder) -> str:
-    results = [f"{k} {summary[k]:.4f}" for k in ("val_loss", "energy") if k in summary]
-    speed = f"{summary['throughput']:,.0f} {summary['throughput_unit']}"
-    calls = sum(summary["kernel_calls"].values())
-    return (
-        f"{folder.path}: {summary['steps']} steps in {summary['wall_time']:.1f} s, "
-        f"{', '.join([*results, speed])}, backend {summary['backend']} ({calls:,} kernel calls)"
-    )
+def _fit(trainer: Trainer, recipe: Recipe, steps_done: int) -> None:
+    run, folder = recipe.run_settings, RunFolder(recipe.run_settings.run_dir)
+    datamodule = recipe.datamodule if isinstance(recipe.datamodule, LightningDataModule) else None
+    source: Any = datamodule or recipe
+    loader = source.train_dataloader
+    source.train_dataloader = lambda: replayed(loader(), trainer, run.seed)
+    checkpoint = folder.checkpoint.absolute() if steps_done else None
+    deterministic = recipe.trainer_settings.deterministic
+    with _determinism(deterministic), restoring_signal_handlers(), naming(folder.path):
+        for logger in trainer.loggers if not steps_done else ():
+            logger.log_hyperparams(recipe.config)
+        trainer.fit(recipe, datamodule=datamodule, ckpt_path=checkpoint, weights_only=True)
+    if trainer.global_step == steps_done:
+        raise RecipeError("a callback or trainer.max_time ended the run before it took a step")
 
 
 @contextmanager
@@ -202,8 +162,11 @@ def _determinism(enabled: bool) -> Iterator[None]:
 
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
-    """Its tips and banners are about Trainer options that the config does not have."""
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    """Its tips and banners are about choices that the recipe has made."""
+    # Not their parent: the profiler and the model summary report through it too.
+    names = [f"lightning.{name}.utilities.rank_zero" for name in ("pytorch", "fabric")]
+    names += ["lightning.fabric.utilities.distributed", "lightning.pytorch.accelerators.cuda"]
+    loggers = [logging.getLogger(name) for name in names]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.WARNING)
@@ -211,6 +174,7 @@ def _quiet_lightning() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+            warnings.filterwarnings("ignore", message=".*overridden `on_before_batch_transfer`")
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -1,5 +1,6 @@
 """Hydra's `key=value` arguments: merging them, quoting paths in them, explaining their errors."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 
@@ -10,7 +11,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from fusezoo.recipes.errors import one_line
 from fusezoo.recipes.settings import unknown_key
 
-_PATH_KEYS = ("data.path", "run_dir")
+_PATH_KEYS = ("data.path", "data.tokenizer", "model.name", "run_dir")
 _SWEEP_FLAGS = ("-m", "--multirun")
 
 
@@ -26,7 +27,7 @@ def merge_overrides(earlier: Sequence[str], later: Sequence[str]) -> list[str]:
 def prepare_arguments(arguments: Sequence[str]) -> list[str]:
     """Accept what Hydra would not: `--multirun` between settings, and any path unquoted."""
     sweep = ["--multirun"] if any(argument in _SWEEP_FLAGS for argument in arguments) else []
-    resumes = any(argument.lower() == "resume=true" for argument in arguments)
+    resumes = any(argument.lower() in ("resume=true", "resume=auto") for argument in arguments)
     prepared = []
     for argument in arguments:
         if resumes and re.match(r"(?!hydra\.)\w+\.[\w.]+=", argument):
@@ -34,11 +35,22 @@ def prepare_arguments(arguments: Sequence[str]) -> list[str]:
             argument = f"++{argument}"
         key, equals, value = argument.partition("=")
         if equals and key_of(key) in _PATH_KEYS and not value.startswith(("'", '"')):
-            paths = value.split(",") if sweep and key_of(key) != "run_dir" else [value]
-            prepared.append(f"{key}={','.join(map(_quote, paths))}")
+            is_swept = sweep and key_of(key) != "run_dir"
+            values = re.findall(r"\[.*?\](?=,|$)|[^,]+", value) if is_swept else [value]
+            quote = _quote_paths if key_of(key) == "data.path" else _quote
+            prepared.append(f"{key}={','.join(map(quote, values or ['']))}")
         elif argument not in _SWEEP_FLAGS:
             prepared.append(argument)
     return sweep + prepared
+
+
+def _quote_paths(value: str) -> str:
+    """A path, or a list of them in brackets. A file with such a name wins."""
+    if not (value.startswith("[") and value.endswith("]")) or os.path.exists(value):
+        return _quote(value)
+    paths = re.findall(r"""\s*('[^']*'|"[^"]*"|[^,]+)""", value[1:-1])
+    quoted = (path if path[0] in "'\"" else _quote(path.strip()) for path in paths)
+    return f"[{','.join(quoted)}]"
 
 
 def _quote(path: str) -> str:
@@ -61,7 +73,9 @@ def explain(error: BaseException, known_keys: Callable[[], Iterable[str]]) -> st
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         return f"{group} must be one of {', '.join(error.options)}, got {name!r}"
     if unknown := re.match(r"Could not override '([^']+)'", text):
-        return unknown_key(unknown[1], known_keys())
+        is_open = unknown[1].startswith(("trainer.", "callbacks.", "loggers."))
+        hint = f" To add an argument of Lightning's, write +{unknown[1]}=" if is_open else ""
+        return unknown_key(unknown[1], known_keys()) + hint
     if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", text):
         return f"{ambiguous[1]} has several values: add --multirun to sweep over them"
     return one_line(Exception(text.partition("Config search path")[0]))

@@ -6,7 +6,7 @@ from typing import Any
 from fusezoo.recipes.errors import RecipeError
 from fusezoo.recipes.recipe import Recipe
 from fusezoo.recipes.run.stored_config import with_defaults
-from fusezoo.recipes.settings import Config, TrainerSettings, flatten, read_section
+from fusezoo.recipes.settings import Config, TrainerSettings, flatten
 
 _BOOKKEEPING = ("run_dir", "resume", "overwrite")
 # Each of these takes effect from the next step on. Any other change is refused.
@@ -22,16 +22,11 @@ _APPLIED = (
     "optim.eps",
     "optim.weight_decay",
     "optim.max_grad_norm",
-    "trainer.strategy",
-    "trainer.accelerator",
-    "trainer.devices",
-    "trainer.num_nodes",
-    "trainer.deterministic",
-    "trainer.max_steps",
-    "trainer.validate_every",
-    "trainer.checkpoint_every",
-    "trainer.enable_progress_bar",
+    "trainer.*",
+    "callbacks*",
+    "loggers*",
 )
+_FIXED = ("trainer.precision", "trainer.accumulate_grad_batches")
 
 
 def check_resume(recipe: Recipe, checkpoint: dict[str, Any], defaults: Config) -> list[str]:
@@ -45,7 +40,9 @@ def check_resume(recipe: Recipe, checkpoint: dict[str, Any], defaults: Config) -
     }
     allowed = (*_APPLIED, *recipe.resumable)
     refused = [
-        text for key, text in changes.items() if not any(fnmatchcase(key, p) for p in allowed)
+        text
+        for key, text in changes.items()
+        if key in _FIXED or not any(fnmatchcase(key, pattern) for pattern in allowed)
     ]
     if refused:
         raise RecipeError(f"a resumed run cannot change {', '.join(refused)}; use a new run_dir")
@@ -63,4 +60,4 @@ def check_resume(recipe: Recipe, checkpoint: dict[str, Any], defaults: Config) -
 
 def _comparable(config: Config) -> dict[str, Any]:
     """`precision=32` and `precision=32-true` are the same setting."""
-    return flatten(config | {"trainer": vars(read_section(TrainerSettings, config, "trainer"))})
+    return flatten(config | {"trainer": config["trainer"] | vars(TrainerSettings.read(config))})

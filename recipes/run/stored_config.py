@@ -3,7 +3,6 @@
 Today's YAML is asked only for defaults, so a changed default cannot change a run.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,21 +14,26 @@ from omegaconf import OmegaConf
 
 from fusezoo.recipes.errors import RecipeError
 from fusezoo.recipes.run.overrides import key_of, merge_overrides
-from fusezoo.recipes.settings import Config, flatten, resolved
+from fusezoo.recipes.settings import Config, flatten, literal, resolved
 
 Compose = Callable[[Sequence[str]], Config]
 """Gives the config for some overrides, with its interpolations left as they are."""
 
 _REMOVED = object()
+# For a run from before these keys, where the default of a new run would change what it does.
+_AS_BEFORE = {"data.field": None, "model.attention_masks": "torch"}
 
 
-def with_defaults(config: Config, defaults: Config) -> Config:
-    if config.get("_target_") != defaults.get("_target_"):  # Those of another class do not fit.
+def with_defaults(config: Config, defaults: Config, prefix: str = "") -> Config:
+    target = defaults.get("_target_")
+    if config.get("_target_", target) != target:  # Those of another class do not fit.
         return config
-    completed = config | {key: value for key, value in defaults.items() if key not in config}
-    for key, value in config.items():
-        if isinstance(value, dict) and isinstance(defaults.get(key), dict):
-            completed[key] = with_defaults(value, defaults[key])
+    completed = dict(config)
+    for key, default in defaults.items():
+        if key not in config:
+            completed[key] = _AS_BEFORE.get(prefix + key, default)
+        elif isinstance(config[key], dict) and isinstance(default, dict):
+            completed[key] = with_defaults(config[key], default, f"{prefix}{key}.")
     return completed
 
 
@@ -61,8 +65,8 @@ def resumed_config(
                 changes[key] = after.get(key, _REMOVED)
 
     removed = {key: value for key, value in named.items() if value is _REMOVED}
-    completed = _changed(with_defaults(_literal(stored), defaults), removed)
-    return completed, _changed(_literal(completed), changes | _settings_in(given))
+    completed = _changed(with_defaults(literal(stored), defaults), removed)
+    return completed, _changed(literal(completed), changes | _settings_in(given))
 
 
 def _is_choice(override: str) -> bool:
@@ -100,12 +104,3 @@ def _changed(config: Config, changes: dict[str, Any]) -> Config:
         elif (section := OmegaConf.select(tree, parent)) is not None:
             section.pop(leaf, None)
     return resolved(tree)
-
-
-def _literal(value: Any) -> Any:
-    """A stored text is final, though it may hold what OmegaConf takes for an interpolation."""
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_literal, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

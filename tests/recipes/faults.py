@@ -16,7 +16,7 @@ _VARIABLE = "FUSEZOO_TEST_FAULT"
 
 @contextlib.contextmanager
 def fault(kind, step, rank=0):
-    """`kind` is a signal's name, "nan_loss" or "nan_gradient"."""
+    """`kind` is a signal's name, "nan_loss", "nan_gradient" or "abort" (a second Ctrl-C)."""
     with mock.patch.dict(os.environ, {_VARIABLE: f"{kind} {step} {rank}"}):
         yield
 
@@ -30,6 +30,8 @@ class Faulty(LanguageModel):
             self.record(train_loss=torch.tensor(torch.nan))
         elif kind == "nan_gradient":
             return super().training_step(batch, batch_idx) * torch.nan
+        elif kind == "abort":
+            raise KeyboardInterrupt
         else:
             os.kill(os.getpid(), signal.Signals[kind])
         return super().training_step(batch, batch_idx)

@@ -12,10 +12,11 @@ import yaml
 
 from fusezoo.recipes.train import main
 
-TINY = (
-    "model.depth=2",
-    "model.width=16",
-    "model.heads=2",
+DOCUMENTS = [
+    "".join(f"Row {n * line} of part {n}: a naïve café adds {line}.\n" for line in range(12))
+    for n in range(6)
+]
+SHORT = (
     "model.context=16",
     "data.batch_size=4",
     "data.val_tokens=80",
@@ -27,6 +28,7 @@ TINY = (
     "trainer.accelerator=cpu",
     "trainer.enable_progress_bar=false",
 )
+TINY = ("model.depth=2", "model.width=16", "model.heads=2", *SHORT)
 
 
 class Run:
@@ -59,7 +61,9 @@ class Run:
 
 
 def command(*arguments):
-    with mock.patch.object(sys, "argv", ["fusezoo-train", *arguments]):
+    # Hydra would compose the config once more to look for `hydra.mode`: a third of a tiny run.
+    quickly = mock.patch("hydra._internal.hydra.Hydra.get_mode", return_value=None)
+    with quickly, mock.patch.object(sys, "argv", ["fusezoo-train", *arguments]):
         main()
 
 

@@ -5,6 +5,8 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -121,3 +123,33 @@ def test_two_nodes_under_torchrun(single, tmp_path):
         for node in nodes:
             node.terminate()
     assert Run(tmp_path).losses == pytest.approx(single.losses, abs=1e-5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+def test_srun_starts_two_ranks_that_save_on_its_signal(single, tmp_path, capsys):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def variables(rank):
+        slurm = {"NTASKS": 2, "NNODES": 1, "NODEID": 0, "NODELIST": "127.0.0.1", "JOB_ID": 7}
+        slurm |= {"JOB_NAME": "train", "PROCID": rank, "LOCALID": rank}
+        named = {f"SLURM_{name}": str(value) for name, value in slurm.items()}
+        return named | {"MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+
+    script = (*CLIPPED, "trainer=ddp", "resume=auto")
+    program = [sys.executable, "-m", "fusezoo.recipes.train", *TINY, *script, f"run_dir={tmp_path}"]
+    with fault("SIGUSR1", step=2, rank=1):
+        root = Path(__file__).parents[2]
+        second = subprocess.Popen(program, env=os.environ | variables(1), cwd=root)
+    try:
+        with mock.patch.dict(os.environ, variables(0)):
+            assert "use trainer=ddp" in failure(capsys, train, tmp_path)
+            assert "SIGUSR1 after step 2" in failure(capsys, train, tmp_path, *script, code=138)
+        assert second.wait(timeout=600) == 138
+    finally:
+        second.kill()
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+    assert Run(tmp_path).summary["processes"] == 2
+    assert train(tmp_path, *script).losses == pytest.approx(single.losses, abs=1e-5)

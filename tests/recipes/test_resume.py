@@ -1,16 +1,18 @@
 import errno
+import io
 import shutil
 import signal
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
-from fusezoo.recipes.run.stop_request import StopRequest, restoring_signal_handlers
+from fusezoo.recipes.run.signals import StopOnSignal, restoring_signal_handlers
 from tests.recipes.faults import FAULTY, fault
 from tests.recipes.running import TINY, Run, assert_identical, failure, resume, train
 
@@ -35,7 +37,7 @@ def stopped(_stopped_at_5, tmp_path):
     return Run(shutil.copytree(_stopped_at_5, tmp_path / "moved"))
 
 
-@pytest.mark.parametrize(("name", "step"), [("SIGINT", 1), ("SIGTERM", 4), ("SIGTERM", 7)])
+@pytest.mark.parametrize(("name", "step"), [("SIGINT", 1), ("SIGTERM", 4), ("SIGUSR1", 7)])
 def test_signal_saves_and_exits_non_zero(unbroken, tmp_path, capsys, name, step):
     handler = signal.getsignal(signal.Signals[name])
     with fault(name, step):
@@ -80,15 +82,31 @@ def test_kill_9(unbroken, tmp_path):
 
 
 def test_a_second_ctrl_c_aborts_but_an_echo_of_the_first_does_not():
-    stop = StopRequest()
+    stop = StopOnSignal()
     with restoring_signal_handlers(), mock.patch.object(time, "monotonic") as clock:
         stop.listen()
         for clock.return_value in (0.0, 0.1):
             signal.raise_signal(signal.SIGINT)
-        assert stop.signal_number == signal.SIGINT
+        assert stop.received == signal.SIGINT
         clock.return_value = 5.0
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
+
+
+def test_a_second_ctrl_c_exits_with_130(tmp_path, capsys):
+    with fault("abort", step=5):
+        assert "interrupted" in failure(capsys, train, tmp_path, FAULTY, code=130)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert Run(tmp_path).summary["status"] == "interrupted"
+
+
+def test_one_command_starts_continues_and_leaves_alone(unbroken, tmp_path, capsys):
+    with fault("SIGUSR1", step=2):
+        failure(capsys, train, tmp_path, *DROPOUT, "resume=auto", code=138)
+    assert_identical(train(tmp_path, *DROPOUT, "resume=auto"), unbroken)
+    assert "resuming after step 2" in capsys.readouterr().out
+    before = Run(tmp_path).files
+    assert train(tmp_path, *DROPOUT, "resume=auto").files == before
 
 
 def test_run_without_a_checkpoint_starts_again(unbroken, stopped):
@@ -102,7 +120,8 @@ def test_full_disk_keeps_the_last_checkpoint(unbroken, stopped, capsys):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with mock.patch.object(torch, "save", fail_midway):
-        assert "No space left" in failure(capsys, resume, stopped.path)
+        line = failure(capsys, resume, stopped.path)
+    assert f"No space left on device: '{stopped.path / 'checkpoints/last.ckpt'}'" in line
     assert (stopped.summary["status"], stopped.checkpoint["global_step"]) == ("failed", 5)
     assert [path.name for path in (stopped.path / "checkpoints").iterdir()] == ["last.ckpt"]
     assert_identical(resume(stopped.path), unbroken)
@@ -161,11 +180,25 @@ def test_changed_setting_is_refused(stopped, capsys, change, expected):
     assert stopped.files == before
 
 
+def _zero_some_weights(data):
+    largest = max(
+        (
+            entry
+            for entry in zipfile.ZipFile(io.BytesIO(data)).infolist()
+            if "/data/" in entry.filename
+        ),
+        key=lambda entry: entry.file_size,
+    )
+    start = largest.header_offset + 512
+    return data[:start] + bytes(2048) + data[start + 2048 :]
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "expected"),
     [
         ("checkpoints/last.ckpt", lambda data: data[:1000], "damaged"),
         ("checkpoints/last.ckpt", lambda data: b"", "damaged"),
+        ("checkpoints/last.ckpt", _zero_some_weights, "checksums"),
         ("metrics.csv", lambda data: b"".join(data.splitlines(True)[:3]), "lacks some"),
         ("config.yaml", lambda data: data.replace(b"lr: 0.3", b"lr: 0.1"), "was edited"),
         ("launch.json", lambda data: data.replace(b'version": 1', b'version": 2'), "upgrade"),

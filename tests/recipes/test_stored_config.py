@@ -1,6 +1,7 @@
 """A run resumes from what it stored, whatever has become of the YAML files since."""
 
 import dataclasses
+import json
 import shutil
 import sys
 from importlib import resources
@@ -15,8 +16,9 @@ from fusezoo._atomic import replace_text
 from fusezoo.recipes import train as program
 from fusezoo.recipes.gpt.model import GPTSettings
 from fusezoo.recipes.run import folder, stored_config
+from fusezoo.recipes.settings import literal
 from tests.recipes.faults import FAULTY, fault
-from tests.recipes.running import Run, assert_identical, command, failure, resume, train
+from tests.recipes.running import DOCUMENTS, Run, assert_identical, command, failure, resume, train
 
 
 @pytest.fixture
@@ -48,8 +50,8 @@ def unbroken(tmp_path, *overrides):
 OLDER = [
     ("optim/adamw.yaml", "lr: 1e-3", "lr: 5e-3"),
     ("optim/adamw.yaml", "eps: 1e-8", ""),
-    ("experiment/gpt.yaml", "norm: layer", "norm: rms"),
-    ("experiment/gpt.yaml", "attention_dropout: 0.0", ""),
+    ("model/gpt.yaml", "norm: layer", "norm: rms"),
+    ("model/gpt.yaml", "attention_dropout: 0.0", ""),
 ]
 
 
@@ -70,6 +72,20 @@ def test_old_defaults_stay_and_new_keys_take_theirs(older_configs, tmp_path, cap
     assert run.config | {"run_dir": 0, "resume": 0} == twin.config | {"run_dir": 0, "resume": 0}
 
 
+def test_a_run_from_before_jsonl_and_fused_attention_goes_on_as_it_began(older_configs, tmp_path):
+    path = tmp_path / "records.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in DOCUMENTS))
+    settings = (f"data.path={path}", "model.attention_dropout=0.2")
+    lacking = [("data/pydoc.yaml", f"{key}:", "#") for key in ("_target_", "field", "tokenizer")]
+    lacking += [("model/gpt.yaml", f"{key}:", "#") for key in ("_target_", "attention_masks")]
+    with older_configs(*lacking):
+        run = stop(tmp_path / "run", *settings)
+    twin = unbroken(tmp_path, *settings, "data.field=null", "model.attention_masks=torch")
+    assert_identical(resume(run.path), twin)
+    assert "{" in run.checkpoint["vocabulary"]
+    assert "attention_backward" not in run.summary["kernel_calls"]
+
+
 def test_a_key_that_the_code_now_requires_takes_its_default(tmp_path):
     run = stop(tmp_path / "run")
     checkpoint = run.checkpoint
@@ -81,7 +97,7 @@ def test_a_key_that_the_code_now_requires_takes_its_default(tmp_path):
 
 
 def test_giving_a_new_key_another_value_is_a_change(older_configs, tmp_path, capsys):
-    with older_configs(("experiment/gpt.yaml", "  init: torch", "  #")):
+    with older_configs(("model/gpt.yaml", "init: torch", "#")):
         run = stop(tmp_path / "run")
     assert "model.init from torch to gpt2" in failure(capsys, resume, run.path, "model.init=gpt2")
     assert resume(run.path, "model.init=torch").summary["status"] == "completed"
@@ -151,8 +167,8 @@ def test_a_run_needs_its_config_dir_no_more(tmp_path, capsys, base):
 @given(st.text(alphabet="\\${}a:'", max_size=8))
 def test_stored_text_stays_text(text):
     config = {"data": {"path": text, "paths": [text]}}
-    assert stored_config._changed(stored_config._literal(config), {}) == config
+    assert stored_config._changed(literal(config), {}) == config
 
 
 def test_the_defaults_of_the_model_are_those_of_the_yaml():
-    assert dataclasses.asdict(GPTSettings()) == program.compose()["model"]
+    assert dataclasses.asdict(GPTSettings(attention_masks="fused")) == program.compose()["model"]

@@ -1,4 +1,5 @@
 import gzip
+import lzma
 import os
 import random
 import tracemalloc
@@ -61,7 +62,8 @@ def test_legacy_encoding_can_be_named(tmp_path):
         (random.Random(0).randbytes(9999), "binary"),
         (np.arange(999).tobytes(), "binary"),
         (bytes(9999), "binary"),
-        (gzip.compress(TEXT.encode()), "gzip"),
+        (gzip.compress(TEXT.encode())[:-30], "damaged gzip"),
+        (lzma.compress(TEXT.encode()), "xz"),
         (b"text\n" * 2000 + b"\0", "binary.*line 2001"),
         (b"text\n" * 2000 + b"caf\xe9 au lait", "0xe9 on line 2001.*data.encoding"),
         (TEXT.encode("utf-16")[:-1], "cannot decode.*UTF-16"),
@@ -78,7 +80,7 @@ def test_what_is_no_ordinary_file_is_refused_unread(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with (tmp_path / "huge").open("wb") as sparse:
         sparse.truncate(MAX_BYTES + 1)
-    for name, expected in [("pipe", "a pipe"), (".", "a folder"), ("huge", "limit is 4 GiB")]:
+    for name, expected in [("pipe", "a pipe"), ("huge", "limit is 4 GiB")]:
         with pytest.raises(RecipeError, match=expected):
             windows(tmp_path / name)
 

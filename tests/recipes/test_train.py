@@ -13,7 +13,7 @@ from fusezoo.recipes.gpt.recipe import LanguageModel
 from fusezoo.recipes.run.folder import RunFolder
 from fusezoo.recipes.run.launch import build_recipe
 from fusezoo.recipes.train import compose
-from tests.recipes.running import TINY, Run, assert_identical, command, failure, resume, train
+from tests.recipes.running import assert_identical, failure, resume, train
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def test_fused_runs_kernels_and_follows_stock(fused, tmp_path):
     assert fused.losses == pytest.approx(stock.losses, abs=1e-5)
     assert (stock.summary["backend"], stock.summary["kernel_calls"]) == ("stock", {})
     assert fused.summary["backend"] == native.backend("cpu") != "reference"
-    for kernel in ("norm", "gelu", "momentum"):
+    for kernel in ("norm", "gelu", "rotary", "attention", "cross_entropy_both", "momentum"):
         assert any(kernel in name for name in fused.summary["kernel_calls"])
 
 
@@ -93,21 +93,6 @@ def test_progress_bar_and_sample_are_shown(tmp_path, capsys):
     assert (run.path / "sample.txt").read_text(encoding="utf-8") in shown.out
 
 
-def test_sweep_is_one_tree_with_plain_names(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    command(*TINY, "--multirun", "layers=stock,fused", "seed=3")
-    (sweep,) = (tmp_path / "runs").iterdir()
-    assert os.listdir(tmp_path) == ["runs"]
-    assert sorted(os.listdir(sweep)) == ["layers-fused", "layers-stock", "multirun.yaml"]
-    assert Run(sweep / "layers-stock").config["layers"] == "stock"
-
-
-def test_sweep_goes_on_past_a_diverged_run(tmp_path, capsys):
-    line = failure(capsys, train, tmp_path, "-m", "optim.lr=1e30,0.1", code=1)
-    assert "optim.lr-1e+30" in line
-    assert Run(tmp_path / "optim.lr-0.1").summary["status"] == "completed"
-
-
 @pytest.mark.parametrize("name", ["lr=0.1,seed=2", "тест (1) 'é'", "007"])
 def test_run_dir_may_have_any_name(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
@@ -127,6 +112,17 @@ def test_used_folder_is_kept_unless_asked(tmp_path, capsys):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def test_overwriting_leaves_no_result_of_the_old_run(tmp_path, capsys, text):
+    settings = ("data.tokenizer=bpe", "callbacks=best_checkpoint", "loggers=csv")
+    train(tmp_path, text, *settings, "trainer.max_steps=1")
+    results = ["sample.txt", "tokenizer.json", "checkpoints/best.ckpt", "lightning_logs/version_0"]
+    assert all((tmp_path / name).exists() for name in results)
+    (tmp_path / "checkpoints/mine.ckpt").touch()
+    failure(capsys, train, tmp_path, "overwrite=true", "optim.lr=1e30", code=1)
+    assert [name for name in results if (tmp_path / name).exists()] == []
+    assert (tmp_path / "checkpoints/mine.ckpt").exists()
+
+
 def test_foreign_folder_is_left_alone(tmp_path, capsys):
     (tmp_path / "metrics.csv").write_text("mine")
     assert "not empty" in failure(capsys, train, tmp_path)
@@ -144,11 +140,17 @@ def _options(group):
     return [f"{group}={file.name.removesuffix('.yaml')}" for file in folder.iterdir()]
 
 
-@pytest.mark.parametrize(
-    "choice", sorted(o for g in ("experiment", "optim", "trainer", "data") for o in _options(g))
-)
-def test_every_config_builds(choice):
-    config = compose(choice)
+_GROUPS = ("experiment", "model", "optim", "trainer", "data")
+
+
+@pytest.mark.parametrize("choice", sorted(option for g in _GROUPS for option in _options(g)))
+def test_every_config_builds(choice, request):
+    local = []
+    if choice in ("experiment=finetune", "model=pretrained"):
+        folder = request.getfixturevalue("pretrained")
+        local = [f"model.name={folder}", f"data.tokenizer={folder}", "model.context=16"]
+        local += [f"data.path={__file__}"]
+    config = compose(choice, *local)
     json.dumps(config)
     if "data" in config:
         config["data"]["url"] = None

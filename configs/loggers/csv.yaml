@@ -1,0 +1,2 @@
+csv:
+  _target_: lightning.pytorch.loggers.CSVLogger

@@ -1,0 +1,3 @@
+wandb:
+  _target_: lightning.pytorch.loggers.WandbLogger
+  project: fusezoo

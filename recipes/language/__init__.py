@@ -1,0 +1,1 @@
+"""The language-model task, for any model that maps tokens to logits."""
