@@ -78,5 +78,7 @@ def test_programs_run_outside_the_checkout(source, wheel, tmp_path):
         train = [home / "bin/fusezoo-train", "trainer.max_steps=5", f"run_dir={name}", *settings]
         run(*train, cwd=tmp_path)
     assert json.loads((tmp_path / "fused/summary.json").read_text())["backend"] != "reference"
+    options = ["--prompt", "class ", "--length", "9"]
+    assert run(home / "bin/fusezoo-sample", "fused", *options, cwd=tmp_path).startswith("class ")
     run(home / "bin/fusezoo-compare", "stock", "fused", "--out", "report", cwd=tmp_path)
     assert (tmp_path / "report/compare.html").stat().st_size > 0

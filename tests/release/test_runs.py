@@ -9,6 +9,7 @@ import torch
 
 from fusezoo.recipes.compare.cli import main as compare
 from fusezoo.recipes.gpt.model import GPT, GPTSettings
+from fusezoo.recipes.sample import main as sample
 from tests.recipes.running import Run, resume
 from tests.release import RELEASES, label, stored
 
@@ -75,3 +76,31 @@ def test_a_model_loads_as_the_manual_says(path):
     logits = model(torch.tensor([[checkpoint["vocabulary"].index(c) for c in "fused"]]))
     assert logits.shape == (1, 5, len(checkpoint["vocabulary"]))
     assert logits.isfinite().all()
+
+
+@pytest.mark.parametrize("path", stored("*/*/checkpoints"), ids=label)
+def test_a_run_is_sampled_without_its_text(path, capsys):
+    status = sample([str(path.parent), "--prompt", "the ", "--length", "20"])
+    printed = capsys.readouterr()
+    if path.parent.name == "fermions":
+        assert (status, "no language model" in printed.err) == (2, True)
+    else:
+        assert (status, printed.out[:4], len(printed.out)) == (0, "the ", 4 + 20 + 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("stopped/stock --prompt=Qé", "never had the characters 'Qé'"),
+        ("stopped/stock --temperature=nan", "--temperature must be"),
+        ("stopped/stock --length=-1", "--length must be"),
+        ("stopped", "choose one of stopped/adamw, "),
+        ("finished/stock", "has no checkpoint"),
+        ("text.txt", "not a checkpoint"),
+    ],
+)
+def test_sampling_names_what_is_wrong(arguments, expected, monkeypatch, capsys):
+    monkeypatch.chdir(RELEASES[0])
+    assert sample(arguments.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert expected in line
