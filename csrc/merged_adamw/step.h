@@ -34,8 +34,8 @@ struct AdamWStep {
 
   template <class V>
   FUSEZOO_KERNEL_INLINE void apply(V& weight, V* states, V grad) const {
-    V mean = beta1 * states[0] + share1 * grad;
-    V square = beta2 * states[1] + share2 * grad * grad;
+    V mean = mul_add(share1 - V{}, grad, beta1 * states[0]);
+    V square = mul_add(share2 * grad, grad, beta2 * states[1]);
     // Without gradients, as in the row of a rare token, a moment would sink to a subnormal number
     // and stay there for good, since its decay rounds back up. Those take some CPUs far longer.
     states[0] = mean = magnitude(mean) < negligible ? V{} : mean;
@@ -43,7 +43,7 @@ struct AdamWStep {
     if (amsgrad) states[2] = square = square <= states[2] ? states[2] : square;
     // Not weight * (1 - decay): a small decay would be lost in that factor.
     const V decayed = magnitude(weight) < C(INFINITY) ? decay * weight : V{};
-    weight -= decayed + step_size * (mean / (square_root(square) + eps));
+    weight -= mul_add(step_size - V{}, mean / (square_root(square) + eps), decayed);
   }
 
   C beta1, share1, beta2, share2, step_size, eps, decay, negligible;
