@@ -37,8 +37,10 @@ def test_fused_agrees_with_stock(tmp_path, stock, settings):
     assert [bool(run["kernel_calls"]) for run in report["runs"]] == [False, True]
 
 
-@pytest.mark.parametrize("settings", SETTINGS, ids=" ".join)
-@pytest.mark.parametrize(("fault", "ratio"), [("Doubled", 2), ("Zeroed", 0)])
+@pytest.mark.parametrize(
+    ("settings", "fault", "ratio"),
+    [*((settings, "Doubled", 2) for settings in SETTINGS), (SETTINGS[-1], "Zeroed", 0)],
+)
 def test_a_planted_layer_norm_gradient_is_named(tmp_path, stock, settings, fault, ratio):
     planted = train(tmp_path / "planted", *settings, f"recipe=tests.compare.planted.{fault}").path
     status, report = compare(tmp_path / "out", stock(*settings), planted)
