@@ -42,8 +42,9 @@ def contest(
         for value, truth in zip(*results, strict=True):
             torch.testing.assert_close(value, truth, rtol=0, atol=2e-2 * truth.abs().max().item())
 
+    query, key, value = inputs
     is_torchs = device.type != "cpu" or (
-        not options.get("dropout_p") and torch_is_faster(*inputs, "is_causal" in options)
+        not options.get("dropout_p") and torch_is_faster(query, key, value, "is_causal" in options)
     )
     return Contest(found.runs, check_torchs) if is_torchs else found
 
@@ -52,7 +53,7 @@ def decoding(cached: int, dtype: torch.dtype) -> Contest:
     """One token with 16 heads of 64, over a cache of 4 heads."""
     query = torch.randn(1, 16, 1, 64, dtype=dtype)
     inputs = query, *torch.randn(2, 1, 4, cached, 64, dtype=dtype)
-    functions = {OURS: attention, "eager": scaled_dot_product_attention}
+    functions: dict[str, Any] = {OURS: attention, "eager": scaled_dot_product_attention}
     runs = {name: partial(f, *inputs, enable_gqa=True) for name, f in functions.items()}
 
     def check() -> None:
