@@ -29,7 +29,7 @@ class Setup:
 class Contender:
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
-        torch.backends.mkldnn.enabled = setup.onednn
+        torch.backends.mkldnn.enabled = setup.onednn  # type: ignore[assignment]
         torch.manual_seed(0)
         if setup.contender == OURS_ON_MKL:
             choice.HERE = replace(choice.HERE, onednn_from=None)
