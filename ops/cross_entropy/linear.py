@@ -91,8 +91,9 @@ def _backward(grad: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
     scale = grads.pop() * (1 if is_per_row else grad)
     if settings.reduction == "mean":
         # With every row ignored, the loss is NaN and the gradients are 0.
-        counts_any = (tensors[3] != settings.options[0]).any()
-        scale = scale / torch.where(counts_any, divisor_of(*tensors[3:], settings.options[0]), 1)
+        (target, weight), ignore_index = tensors[3:], settings.options[0]
+        counts_any = (target != ignore_index).any()
+        scale = scale / torch.where(counts_any, divisor_of(target, weight, ignore_index), 1)
     found = [
         (each.mul_(scale) if in_place else each * scale).to(tensor.dtype) if wants else None
         for each, tensor, wants in zip(grads, tensors[:3], settings.wanted, strict=True)

@@ -50,7 +50,7 @@ def _declared(model: nn.Module) -> list[OutputLayer]:
     found: dict[nn.Module, OutputLayer] = {}
     for name, module in model.named_modules():
         with suppress(Exception):  # the model's own code, which need not have an answer
-            layer = module.get_output_embeddings()  # type: ignore[operator]
+            layer = module.get_output_embeddings()
             (path,) = [p for p, inner in module.named_modules(prefix=name) if inner is layer]
             if path != name and hasattr(layer, "weight"):
                 found[layer] = OutputLayer(name, path)

@@ -49,7 +49,7 @@ class Deferred(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if is_compiling() and not is_dynamo_compiling():  # the compiler is describing an input
-            return super().__torch_function__(func, (), args, kwargs)
+            return super().__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
         return _dispatch(func, args, kwargs or {})
 
     def _fusezoo_cross_entropy(
@@ -211,7 +211,7 @@ def _deferred(form: Form, value: Value) -> Deferred:
         call.compute()
         call.graph = private.graph_in_progress()
         return _wrapped(value.tensor, form, value)
-    logits: Deferred = _Link.apply(form, value, call.input, call.weight, call.bias)
+    logits: Deferred = _Link.apply(form, value, call.input, call.weight, call.bias)  # type: ignore[no-untyped-call]
     logits.form, logits.value, logits.link = form, value, _node_of(logits)
     return logits
 
@@ -231,7 +231,7 @@ def without_logits(logits: Deferred) -> Deferred:
 
 
 def _node_of(logits: Deferred) -> Any:
-    return super(Deferred, type(logits)).__torch_function__(_GRAD_FN, (), (logits,))
+    return super(Deferred, type(logits)).__torch_function__(_GRAD_FN, (), (logits,))  # type: ignore[no-untyped-call]
 
 
 def _is_adopted(logits: Deferred) -> bool:
@@ -308,7 +308,7 @@ def _values_of(logits: Deferred) -> Tensor:
     value.call.read()
     if _is_adopted(logits):
         with torch.enable_grad():
-            value.tensor, logits.link = _Filled.apply(logits), _node_of(logits)
+            value.tensor, logits.link = _Filled.apply(logits), _node_of(logits)  # type: ignore[no-untyped-call]
     return value.tensor  # type: ignore[no-any-return]
 
 
