@@ -27,7 +27,7 @@ def _transformers(architecture: str, **config: Any) -> Any:
     return cls(cls.config_class(**config))
 
 
-def _sizes(width: int) -> dict[str, int]:
+def _sizes(width: int) -> dict[str, Any]:
     return {
         "num_hidden_layers": LAYERS,
         "hidden_size": width,

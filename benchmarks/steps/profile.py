@@ -20,7 +20,7 @@ def peak_bytes(step: Callable[[], object]) -> int:
     """The most that it holds beyond what was there. Kernels take scratch from torch too."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
-    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profiler.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return max(accumulate((size for _, size in changes), initial=0))
 

@@ -63,5 +63,5 @@ class Embeddings:
 def _tied_further_out(weight: Tensor) -> Tensor:
     """The scope of an enclosing module replaces this, as it does torch's functions."""
     if has_torch_function((weight,)):
-        return handle_torch_function(_tied_further_out, (weight,), weight)  # type: ignore[no-any-return]
+        return handle_torch_function(_tied_further_out, (weight,), weight)
     return weight
