@@ -15,8 +15,19 @@ def _table(parameter):
     return parameter.detach()[: len(parameter) // 2].sin()
 
 
-# Each takes (rows, weight, bias).
-FORWARDS = {
+def targets(rows):
+    """They repeat after seven rows, one of which is ignored."""
+    target = torch.arange(len(rows), device=rows.device) % 7
+    return target.masked_fill(target == 3, -100)
+
+
+def _layer_loss(rows, weight, bias):
+    linear_weight = torch.outer(bias[:40], weight) / 16
+    return ops.linear_cross_entropy(rows, linear_weight, targets(rows), linear_bias=bias[-40:])
+
+
+# Each takes (rows, weight, bias). Attention has no CUDA kernel of ours.
+ROW_FORWARDS = {
     "layer_norm": lambda x, w, b: ops.layer_norm(x, x.shape[-1], w, b),
     "rms_norm": lambda x, w, b: ops.rms_norm(x, x.shape[-1], w),
     "residual_bias": lambda x, w, b: ops.residual_bias(x, x, b, alpha=0.5),
@@ -25,6 +36,10 @@ FORWARDS = {
     "swiglu": lambda x, w, b: ops.swiglu(x, x.detach()),
     "geglu": lambda x, w, b: ops.geglu(x, x.detach()),
     "rotary": lambda x, w, b: ops.rotary(x, _table(w), _table(b)),
+}
+FORWARDS = ROW_FORWARDS | {
+    "cross_entropy": lambda x, w, b: ops.cross_entropy(x, targets(x), reduction="none"),
+    "linear_cross_entropy": _layer_loss,
     "det": lambda x, w, b: det(_matrices(x * w)),
     "slogdet": lambda x, w, b: slogdet(_matrices(x * w)).logabsdet,
 }

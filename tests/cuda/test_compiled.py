@@ -38,7 +38,8 @@ def kernels(request):
 
 def test_every_op_has_kernels(kernels):
     ops = {source.parent.name for source in native.CSRC.glob("*/op.cpp")}
-    assert {kernel.op for kernel in kernels} == ops
+    # On a GPU, attention is torch's.
+    assert {kernel.op for kernel in kernels} == ops - {"attention"}
 
 
 def test_16_and_32_bit_kernels_do_not_spill(kernels):

@@ -132,9 +132,14 @@ def test_an_op_without_a_row_is_named(monkeypatch):
     groups = [*ops.__all__, "MergedMomentum float32, clipping", "MergedAdamW", "whole step"]
     records = [{"group": group, "costs": {}} for group in groups]
     assert speed.without_a_row(records) == []
-    monkeypatch.setattr(ops, "__all__", [*ops.__all__, "rotary"])
-    skipped = {"group": "rotary float32", "skipped": "they need hydra"}
-    assert speed.without_a_row([*records, skipped]) == ["rotary"]
+    monkeypatch.setattr(ops, "__all__", [*ops.__all__, "softmax"])
+    skipped = {"group": "softmax float32", "skipped": "they need hydra"}
+    assert speed.without_a_row([*records, skipped]) == ["softmax"]
+
+
+def test_every_op_has_a_case():
+    records = [{"group": case.group, "costs": {}} for case in speed.all_cases(CPU)]
+    assert speed.without_a_row(records) == []
 
 
 def test_the_report_gives_shares_of_the_copy_and_weak_cases(tmp_path):

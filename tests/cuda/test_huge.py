@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from fusezoo import ops
 from fusezoo.ops.det import det
-from tests.cuda.steps import FORWARDS
+from tests.cuda.steps import ROW_FORWARDS, targets
 
 ROWS, WIDTH = 7, 1032
 REPEATS = 2**31 // (ROWS * WIDTH) + 100
@@ -37,15 +37,15 @@ def assert_repeats(huge, small):
         torch.testing.assert_close(part, small.detach().expand_as(part))
 
 
-@pytest.mark.parametrize("name", [name for name in FORWARDS if "det" not in name])
+@pytest.mark.parametrize("name", ROW_FORWARDS)
 def test_rows(tile, name):
     weight, bias = (torch.randn(WIDTH, device=tile.device, requires_grad=True) for _ in range(2))
     small = tile.clone().requires_grad_()
-    expected = FORWARDS[name](small, weight, bias)
+    expected = ROW_FORWARDS[name](small, weight, bias)
     grads = torch.autograd.grad(expected, (small, weight, bias), tile, materialize_grads=True)
 
     huge = tile.repeat(REPEATS, 1).requires_grad_()
-    output = FORWARDS[name](huge, weight, bias)
+    output = ROW_FORWARDS[name](huge, weight, bias)
     assert_repeats(output, expected)
     edge = get_gradient_edge(output)
     del output  # to make room for the gradient
@@ -54,6 +54,24 @@ def test_rows(tile, name):
     for total, one_tile in zip(actual[1:], grads[1:], strict=True):
         # Tighter than the 100 tiles past 2^31, which are 3e-4 of the sum.
         torch.testing.assert_close(total / REPEATS, one_tile, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("has_layer", [False, True])
+def test_losses(tile, has_layer):
+    """With the layer, it is the logits that are so many."""
+    weight = torch.randn(WIDTH, 8, device=tile.device) / 3
+
+    def results(rows):
+        rows.requires_grad_()
+        if has_layer:
+            losses = ops.linear_cross_entropy(rows, weight, targets(rows), reduction="none")
+        else:
+            losses = ops.cross_entropy(rows, targets(rows), reduction="none")
+        return losses, *torch.autograd.grad(losses.sum(), rows)
+
+    small = tile[:, :8].float() if has_layer else tile
+    for actual, expected in zip(results(small.repeat(REPEATS, 1)), results(small), strict=True):
+        assert_repeats(actual, expected)
 
 
 def test_dropout(tile):

@@ -3,8 +3,14 @@
 import pytest
 import torch
 
+from fusezoo import ops
 from fusezoo.ops._core import native
 from tests.cuda.steps import FORWARDS, Step, assert_same_bits
+
+
+def test_every_op_with_a_cuda_kernel_takes_a_step():
+    # Every step ends in an update, and dropout has tests of its own, as its masks differ.
+    assert set(ops.__all__) - set(FORWARDS) == {"attention", "dropout", "merged_momentum_"}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
