@@ -196,10 +196,12 @@ def _require_rounding_only(
     )
 
 
-def _noise_hook(generator: torch.Generator) -> Callable[..., Tensor | None]:
-    def add_noise(module: nn.Module, args: Any, output: Any) -> Tensor | None:
+def _noise_hook(generator: torch.Generator) -> Callable[..., Any]:
+    def add_noise(module: nn.Module, args: Any, output: Any) -> Any:
+        if type(output) is tuple:  # as an attention's is
+            return tuple(add_noise(module, args, item) for item in output)
         if not (isinstance(output, Tensor) and output.is_floating_point()) or output.is_nested:
-            return None
+            return output
         device = output.device.type
         dtypes = [output.dtype]
         if torch.is_autocast_enabled(device):
