@@ -6,7 +6,7 @@ that takes the general path.
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial, reduce
 from typing import Any, TypeVar, cast
 
@@ -43,6 +43,7 @@ onednn_linear: Callable[..., Tensor] | None = _find("ops.mkldnn._linear_pointwis
 safe_softmax: Callable[[Tensor, int], Tensor] = _find("ops.aten._safe_softmax") or (
     lambda x, dim: x.masked_fill(idle := x.isneginf().all(dim, True), 0).softmax(dim) * ~idle
 )
+past_function_modes: Callable[[], Any] = _find("_C.DisableTorchFunction", nullcontext)
 when_cuda_starts: Callable[[Any], Any] = _find("cuda._lazy_call", lambda call: call())
 
 

@@ -1,6 +1,7 @@
 """Rotations as users write them. Their names say nothing, except where a report is wanted."""
 
 import copy
+import pickle
 import sys
 from types import FunctionType
 
@@ -37,6 +38,10 @@ def backwards(x, cos, sin):
     half = x.shape[3] // 2
     a, b = x[..., :half], x[..., half:]
     return torch.cat([a * cos + b * sin, b * cos - a * sin], 3)
+
+
+def doubled_backwards(x, cos, sin):
+    return x * cos - other_half(x) * sin
 
 
 def neighbours(x, sin, cos):
@@ -101,6 +106,7 @@ def rotations_run(swapped, *tables, **options):
         (doubled_tables, lambda: table(2, BATCH, 1, LENGTH, WIDTH)),
         (long_tables, lambda: table(2, 50, WIDTH)),
         (backwards, lambda: table(2, 1, 1, LENGTH, WIDTH // 2)),
+        (doubled_backwards, lambda: table(2, LENGTH, WIDTH)),
         (neighbours, lambda: table(2, LENGTH, WIDTH // 2)),
         (as_complex, lambda: table(1, LENGTH, WIDTH // 2, dtype=torch.complex128)),
         (stacked, lambda: table(1, LENGTH, WIDTH // 2, 2)),
@@ -197,6 +203,15 @@ def test_what_a_probe_cannot_vouch_for_is_left_and_listed(using, function, reaso
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_second_rotation_that_is_left_is_named(using):
+    class Either(nn.Module):
+        def forward(self, *args):
+            return (doubled_tables if self.training else apply_rope)(*args)
+
+    using(reflects)
+    assert swap(Either()).swapped[""].startswith("rotary, but its apply_rope is not a rotation")
+
+
 def test_the_same_text_over_another_helper_is_probed_anew(using):
     swap(Attention())
     using(FunctionType(doubled_tables.__code__, {"other_half": lambda x: x.flip(-1)}))
@@ -206,3 +221,66 @@ def test_the_same_text_over_another_helper_is_probed_anew(using):
 def test_a_class_that_was_opted_out_is_left():
     with register_swap_rule(Attention, None):
         assert not swap(Attention()).swapped
+
+
+class ByMethods(nn.Module):
+    def forward(self, x, cos, sin):
+        return self.turn(x.sin(), cos, sin)
+
+    def turn(self, x, cos, sin):
+        return x * cos + self.partners(x) * sin
+
+    partners = staticmethod(other_half)
+
+
+class ByStaticMethods(ByMethods):
+    def forward(self, x, cos, sin):
+        return type(self).turn(x.sin(), cos, sin)
+
+    @staticmethod
+    def turn(x, cos, sin):
+        return x * cos + ByStaticMethods.partners(x) * sin
+
+
+class ByItself(ByMethods):
+    forward = ByMethods.turn
+
+
+@pytest.mark.parametrize("cls", [ByMethods, ByStaticMethods, ByItself])
+def test_a_method_may_be_the_rotation(cls, monkeypatch):
+    swapped = cls()
+    assert swap(swapped).swapped == {"": "rotary"}
+    arguments = table(BATCH, HEADS, LENGTH, WIDTH), *table(2, LENGTH, WIDTH)
+
+    def rotations(module):
+        with kernels_run() as kernels:
+            torch.testing.assert_close(module(*arguments), cls()(*arguments))
+        return kernels.get("rotary", 0)
+
+    assert rotations(swapped) == rotations(pickle.loads(pickle.dumps(swapped))) == 1
+    assert rotations(torch.compile(swapped, fullgraph=True, backend="aot_eager")) == 1
+    monkeypatch.setattr(cls, "partners", staticmethod(torch.neg))
+    assert rotations(swapped) == 0
+
+
+def test_a_method_that_is_patched_on_the_instance_runs():
+    swapped, arguments = ByMethods(), (table(BATCH, HEADS, LENGTH, WIDTH), *table(2, LENGTH, WIDTH))
+    swap(swapped)
+    swapped.partners = torch.zeros_like
+    torch.testing.assert_close(swapped(*arguments), arguments[0].sin() * arguments[1])
+
+
+def test_a_method_that_reads_a_setting_keeps_reading_it():
+    class Scaled(nn.Module):
+        dim = 1
+
+        def forward(self, *args):
+            return self.rope(*args)
+
+        def rope(self, x, cos, sin):
+            return doubled_tables(x, cos, sin) * self.dim
+
+    swapped = Scaled()
+    swap(swapped)
+    swapped.dim, arguments = 2, (table(BATCH, HEADS, LENGTH, WIDTH), *table(2, LENGTH, WIDTH))
+    torch.testing.assert_close(swapped(*arguments), 2 * doubled_tables(*arguments))

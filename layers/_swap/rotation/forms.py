@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusezoo.layers._swap.leaves import is_ordinary
 from fusezoo.ops._core.paths import use_kernel
+from fusezoo.ops._core.private import past_function_modes
 from fusezoo.ops.rotary import broadcasts, leading_order, rotate
 
 
@@ -34,7 +35,8 @@ class Form:
         else:
             pairs = torch.view_as_real(tables[0]) if self.tables == "complex" else tables[0]
             cos, sin = pairs.unbind(-1)
-        return self._placed(cos, input), self._placed(sin, input)
+        cos, sin = self._placed(cos, input), self._placed(sin, input)
+        return cos, -sin if self.backwards else sin
 
     def _placed(self, table: Tensor, input: Tensor) -> Tensor:
         if self.columns == "doubled":
@@ -70,7 +72,7 @@ class Form:
             wide = (
                 input if dtype == input.dtype else input.to(torch.promote_types(input.dtype, dtype))
             )
-            output = rotate(wide, cos, sin, self.interleaved, per_feature, self.backwards, order)
+            output = rotate(wide, cos, sin, self.interleaved, per_feature, False, order)
             outputs.append(output if output.dtype == dtype else output.to(dtype))
         return outputs
 
@@ -93,6 +95,12 @@ def replacement(own: Callable[..., Any], signature: Signature, forms: Forms) -> 
     names, defaults = signature.names, signature.defaults
     inputs, count = signature.inputs, signature.tensors
 
+    def attempt(inputs: Any, tables: Any, options: tuple[Any, ...]) -> list[Tensor] | None:
+        if not _are_plain(inputs, tables, options):
+            return None
+        form = forms.get((*options, inputs[0].dim(), tables[-1].dim()))
+        return None if form is None else form.run(inputs, tables)
+
     def fused_rotation(*args: Any, **kwargs: Any) -> Any:
         given = len(args)
         values = args + defaults[given:]
@@ -101,10 +109,12 @@ def replacement(own: Callable[..., Any], signature: Signature, forms: Forms) -> 
                 return own(*args, **kwargs)
             values = tuple(kwargs.get(name, values[place]) for place, name in enumerate(names))
         tensors, options = values[:count], values[count:]
-        outputs = None
-        if _are_plain(tensors[:inputs], tensors[inputs:], options):
-            form = forms.get((*options, tensors[0].dim(), tensors[-1].dim()))
-            outputs = None if form is None else form.run(tensors[:inputs], tensors[inputs:])
+        if torch.compiler.is_compiling():
+            outputs = attempt(tensors[:inputs], tensors[inputs:], options)
+        else:
+            # An attention's scope would be asked about every shape and dtype that is read here.
+            with past_function_modes():
+                outputs = attempt(tensors[:inputs], tensors[inputs:], options)
         if outputs is None:
             return own(*args, **kwargs)
         return outputs[0] if inputs == 1 else tuple(outputs)

@@ -3,9 +3,8 @@
 import inspect
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 _Sample = tuple[list[Tensor], list[Tensor]]  # inputs and tables
 
 
-def find_forms(function: FunctionType) -> tuple[Signature, Forms] | None:
+def find_forms(function: Callable[..., Any]) -> tuple[Signature, Forms] | None:
     # Arguments in the wrong roles, complex ones above all, make torch warn.
     with probing(), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -43,7 +42,7 @@ def find_forms(function: FunctionType) -> tuple[Signature, Forms] | None:
     return None
 
 
-def _signatures(function: FunctionType) -> Iterator[Signature]:
+def _signatures(function: Callable[..., Any]) -> Iterator[Signature]:
     parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
     if any(p.kind is not p.POSITIONAL_OR_KEYWORD for p in parameters):
         return
@@ -200,7 +199,7 @@ class _Probe:
     def _expected(self, form: Form, sample: _Sample) -> list[Tensor]:
         inputs, tables = sample
         angles = form.angles(tuple(tables), inputs[0])
-        settings = form.interleaved, form.columns == "feature", form.backwards
+        settings = form.interleaved, form.columns == "feature", False
         return [rotary(input.double(), *angles, *settings) for input in inputs]
 
     def _random(self, *shape: int) -> Tensor:

@@ -11,6 +11,8 @@ from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import torch
+
 from fusezoo.layers._swap.errors import UnsuitableError
 from fusezoo.layers._swap.source import Source, is_constant
 
@@ -38,7 +40,32 @@ def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
             yield from instructions_of(inner)
 
 
-def require_pure(function: FunctionType, source: Source, callers: tuple[Any, ...] = ()) -> Hashable:
+def is_method(owner: type, name: str) -> bool:
+    """A plain or a static one, whose name cannot also mean something of torch's."""
+    if name.startswith("__") or name in vars(torch) or hasattr(torch.Tensor, name):
+        return False
+    member = inspect.getattr_static(owner, name, None)
+    return inspect.isfunction(member.__func__ if isinstance(member, staticmethod) else member)
+
+
+def require_pure_method(
+    owner: type, name: str, source: Source, callers: tuple[Any, ...] = ()
+) -> Hashable:
+    """The same for a method, which may use its object only to call others of its kind."""
+    function = getattr(owner, name)
+    source.assume_same(f"{source.name(owner)}.{name}", function)
+    if callers:
+        source.assume(f"({source.root} is None or {name!r} not in {source.root}.__dict__)")
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    return is_static, require_pure(function, source, callers, owner)
+
+
+def require_pure(
+    function: FunctionType,
+    source: Source,
+    callers: tuple[Any, ...] = (),
+    owner: type | None = None,
+) -> Hashable:
     """Makes `source` assume that the function, and all that it names, stay as they are.
 
     Returns what it is made of, which copies of it in other modules share.
@@ -55,14 +82,16 @@ def require_pure(function: FunctionType, source: Source, callers: tuple[Any, ...
         if _EFFECTS.match(operation):
             raise UnsuitableError("may have side effects")
         if operation in ("LOAD_ATTR", "LOAD_METHOD") and name not in _ATTRIBUTES:
-            raise UnsuitableError(f"also uses {name}")
+            if owner is None or not is_method(owner, name):
+                raise UnsuitableError(f"also uses {name}")
+            parts.append(require_pure_method(owner, name, source, (*callers, function)))
         if operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
             _require_small(name)
         elif operation == "LOAD_GLOBAL" and (name in function.__globals__ or name not in _BUILTINS):
             value = function.__globals__.get(name)
             if inspect.isfunction(value) and not _is_torchs(value):
                 parts.append(require_pure(value, source, (*callers, function)))
-            elif _is_torchs(value):
+            elif _is_torchs(value) or (owner and value is owner):
                 parts.append(value)
             else:
                 raise UnsuitableError(f"also uses {name}")

@@ -1,11 +1,14 @@
-"""Gives a module copies of its methods, in whose private globals a rotation runs the kernel."""
+"""Gives a module copies of its methods, in whose private globals a rotation runs the kernel.
+
+A method that is itself a rotation is overridden.
+"""
 
 import functools
 import inspect
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -18,7 +21,12 @@ from fusezoo.layers._swap.fusion import Fusion, Match, Method
 from fusezoo.layers._swap.retype import has_body, stock_of
 from fusezoo.layers._swap.rotation.forms import Forms, Signature, replacement
 from fusezoo.layers._swap.rotation.probe import find_forms
-from fusezoo.layers._swap.rotation.purity import instructions_of, require_pure
+from fusezoo.layers._swap.rotation.purity import (
+    instructions_of,
+    is_method,
+    require_pure,
+    require_pure_method,
+)
 from fusezoo.layers._swap.rules import match_rule
 from fusezoo.layers._swap.source import Code, Source
 
@@ -33,13 +41,31 @@ class Rotation(Fusion):
     # For each method, its globals that are replaced.
     methods: tuple[tuple[str, tuple[tuple[str, Method], ...]], ...]
     assumptions: Code
+    # The methods that are rotations, each with the kernel's attempt at it.
+    overrides: tuple[tuple[str, Method], ...]
 
     kind = "rotation"
     is_body = True
 
     def members(self, stock: type[nn.Module], forward: Method) -> dict[str, Method]:
         hold = self.assumptions.function()
-        return {name: _fused(stock, name, dict(new), hold) for name, new in self.methods}
+        copies = {name: _fused(stock, name, dict(new), hold) for name, new in self.methods}
+        return copies | {name: _override(stock, name, new, hold) for name, new in self.overrides}
+
+
+def _override(stock: type[nn.Module], name: str, attempt: Method, hold: Method) -> Any:
+    def fused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        holds = as_in_forward(hold(module), module, "assumptions")
+        output = attempt(*args, **kwargs) if holds else None
+        return getattr(stock, name)(module, *args, **kwargs) if output is None else output
+
+    def fused_static(*args: Any, **kwargs: Any) -> Any:
+        holds = as_in_forward(hold(None), stock, "assumptions")  # type: ignore[arg-type]
+        output = attempt(*args, **kwargs) if holds else None
+        return getattr(stock, name)(*args, **kwargs) if output is None else output
+
+    is_static = isinstance(inspect.getattr_static(stock, name), staticmethod)
+    return staticmethod(fused_static) if is_static else fused
 
 
 def _fused(stock: type[nn.Module], name: str, new: dict[str, Method], hold: Method) -> Method:
@@ -61,26 +87,36 @@ def match_rotation(module: nn.Module) -> Match | None:
     if has_body(module) or stock.__module__.startswith(("torch.", "fusezoo.layers.")):
         return None
     source, methods, reasons = Source("self"), [], []
-    for name, function in _methods_of(stock).items():
+    reached, overrides = _methods_of(stock), []
+    attributes = (name for method in reached.values() for name in _names_in(method.__code__)[0])
+    for name in dict.fromkeys(("forward", *attributes)):
+        try:
+            if attempt := _attempt_at(stock, name, source):
+                overrides.append((name, attempt))
+        except UnsuitableError as reason:
+            reasons += [f"its {name} {reason}"] if _NOTABLE.search(name) else []
+    left = []  # of the global functions
+    for name, function in reached.items():
         new = []
         for helper, value in _globals_of(function).items():
             try:
                 if fused := _replacement_of(value, module, source):
                     new.append((helper, fused))
             except UnsuitableError as reason:
-                reasons += [f"its {helper} {reason}"] if _NOTABLE.search(helper) else []
+                left += [f"its {helper} {reason}"] if _NOTABLE.search(helper) else []
         if new:
             methods.append((name, tuple(new)))
             source.assume_same(f"{source.name(stock)}.{name}", getattr(stock, name))
             source.assume_same(f"{source.name(function)}.__code__", function.__code__)
             for key, value in _globals_of(function).items():
                 source.assume_same(source.global_of(function, key), value)
-    if not methods:
-        if reasons:
-            raise UnsuitableError(reasons[0])
+    if not (methods or overrides):
+        if left or reasons:
+            raise UnsuitableError([*left, *reasons][0])
         return None
     match_rule(stock)  # which raises if the class is opted out
-    return Match((Rotation(tuple(methods), source.assumptions()),), "rotary")
+    rotation = Rotation(tuple(methods), source.assumptions(), tuple(overrides))
+    return Match((rotation,), ", but ".join(["rotary", *left[:1]]))
 
 
 def _methods_of(stock: type[nn.Module]) -> dict[str, FunctionType]:
@@ -129,14 +165,34 @@ def _replacement_of(value: Any, module: nn.Module, source: Source) -> Method | N
     if not inspect.isfunction(function):
         raise UnsuitableError("is not a Python function")
     makeup = require_pure(function, Source("self"))
-    if makeup not in _FINDINGS:
-        _FINDINGS[makeup] = find_forms(function)
-    if (found := _FINDINGS[makeup]) is None:
-        raise UnsuitableError("is not a rotation in a form that the kernel has")
+    found = _forms_of(function, makeup)
     require_pure(function, source)
     if function is not value:
         _assume_no_hub_kernel(value, module, source)
     return _REPLACEMENTS.setdefault((function, makeup), replacement(function, *found))
+
+
+def _attempt_at(stock: type[nn.Module], name: str, source: Source) -> Method | None:
+    """It takes the method's arguments without the module, and gives None where it cannot serve."""
+    if not is_method(stock, name):
+        return None
+    makeup = require_pure_method(stock, name, Source("self"))
+    # It has the methods and none of the settings, so a probe can neither read nor change those.
+    bare = SimpleNamespace()
+    for key in dir(stock):
+        if is_method(stock, key):
+            setattr(bare, key, inspect.getattr_static(stock, key).__get__(bare))
+    found = _forms_of(getattr(bare, name), makeup)
+    require_pure_method(stock, name, source)
+    return _REPLACEMENTS.setdefault(makeup, replacement(lambda *_, **__: None, *found))
+
+
+def _forms_of(function: Method, makeup: Hashable) -> tuple[Signature, Forms]:
+    if makeup not in _FINDINGS:
+        _FINDINGS[makeup] = find_forms(function)
+    if (found := _FINDINGS[makeup]) is None:
+        raise UnsuitableError("is not a rotation in a form that the kernel has")
+    return found
 
 
 def _hub_function(value: Any) -> Any:
