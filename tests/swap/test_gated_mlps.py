@@ -248,6 +248,15 @@ def test_an_adapter_leaves_the_gate_fused(path):
     assert gates_run(stock, swapped) == 1
 
 
+@pytest.mark.parametrize(("shape", "gates"), [((1, 1), 0), ((2, 1), 1), ((1, 2), 1)])
+def test_one_decoded_token_stays_with_torch(shape, gates):
+    stock, swapped, _ = pair(mlp())
+    x = torch.randn(*shape, WIDTH, dtype=torch.float64)
+    with torch.no_grad(), kernels_run() as kernels:
+        torch.testing.assert_close(swapped(x), stock(x))
+    assert kernels.get("gate", 0) == gates
+
+
 def test_a_frozen_layer_needs_no_product():
     stock, swapped, _ = pair(mlp())
     stock.c.requires_grad_(False), swapped.c.requires_grad_(False)

@@ -42,6 +42,8 @@ class Pending:
 
 def activate(callee: Any, activation: Activation, gate: Any) -> Any:
     """`callee(gate)`"""
+    if _is_one_decoded_token(gate):
+        return callee(gate)
     is_intact = as_in_forward(activation.holds(callee), callee, "joined")
     if is_intact and is_ordinary(gate) and use_kernel(gate):
         return Pending(callee, activation, gate)
@@ -110,6 +112,13 @@ def computed(input: Any) -> Any:
     output = gated_halves(gate, kind) if up is None else gated(gate, up, kind)
     output = ops.dropout(output, input.p) if input.p else output
     return output if output.dtype == input.dtype else output.to(input.dtype)
+
+
+def _is_one_decoded_token(gate: Any) -> bool:
+    """There torch's two ops take less time than the checks that lead to the kernel."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or type(gate) is not Tensor:
+        return False
+    return not gate.is_nested and gate.shape[:-1] == (1, 1)
 
 
 def _has_rows(tensor: Tensor) -> bool:
