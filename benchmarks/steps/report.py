@@ -24,6 +24,7 @@ _BARS = {
     OURS_ON_MKL: ("fusezoo without oneDNN", "#9ecae1"),
     OURS: ("fusezoo", "#2171b5"),
 }
+_LONGEST_BAR = 4  # a widened bfloat16 step would flatten the others
 
 
 def _ratios(figures: dict[str, Figures], name: str) -> tuple[float, float]:
@@ -72,6 +73,10 @@ def save(path: Path, setting: str, results: Results) -> None:
     path.write_text(json.dumps({"setting": setting, "results": entries}, indent=1))
 
 
+def _speed_label(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio <= _LONGEST_BAR else f"{ratio:.0f}x (cut short)"
+
+
 def plot(path: Path, setting: str, results: Results) -> None:
     models = [model for model in MODELS if model in results]
     names = [name for name in _BARS if any(name in row for row in results.values())]
@@ -81,16 +86,17 @@ def plot(path: Path, setting: str, results: Results) -> None:
         for place, name in enumerate(names):
             rows = [row for row, model in enumerate(models) if name in results[model]]
             height, (label, color) = 0.8 / len(names), _BARS[name]
+            ratios = [_ratios(results[models[row]], name)[column] for row in rows]
             bars = axes.barh(
                 [row - 0.4 + (place + 0.5) * height for row in rows],
-                [_ratios(results[models[row]], name)[column] for row in rows],
+                [min(ratio, _LONGEST_BAR) for ratio in ratios],
                 height,
                 color=color,
                 label=None if column else label,
             )
             axes.bar_label(
                 bars,
-                fmt="{:.2f}" if column else "{:.2f}x",
+                [f"{ratio:.2f}" if column else _speed_label(ratio) for ratio in ratios],
                 padding=3,
                 fontsize=8,
                 bbox={"color": "white", "pad": 0},
@@ -99,7 +105,7 @@ def plot(path: Path, setting: str, results: Results) -> None:
         axes.set_title(titles[column], fontsize=10)
         axes.set_yticks(range(len(models)), [MODELS[model].title for model in models])
         axes.set_ylim(len(models) - 0.5, -0.5)
-        axes.margins(x=0.12)
+        axes.margins(x=0.12 if column else 0.3)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.supxlabel(setting, fontsize=8, color="#636363")
