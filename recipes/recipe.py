@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -170,7 +170,7 @@ def exactly(values: Mapping[str, float]) -> dict[str, Tensor]:
 def uncompiled(recipe: Recipe) -> AbstractContextManager[Any]:
     """Outside training, each new shape would be compiled again, which costs more than it saves."""
     if recipe.run_settings.compile:
-        return torch.compiler.set_stance("force_eager")
+        return cast(AbstractContextManager[Any], torch.compiler.set_stance("force_eager"))
     return nullcontext()
 
 

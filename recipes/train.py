@@ -36,6 +36,7 @@ def main() -> None:
     typed, wants_traceback = sys.argv, os.environ.get(_FULL_ERROR) == "1"
     arguments = prepare_arguments(typed[1:])
     expected = () if wants_traceback else _INPUT_ERRORS
+    ends_program: tuple[type[BaseException], ...] = (StoppedError, KeyboardInterrupt, *expected)
     origin = _this_process()
     failures: dict[str, int] = {}
 
@@ -67,7 +68,7 @@ def main() -> None:
         run_job()
     except ReportedError as error:
         failures[""] = error.exit_code
-    except (StoppedError, KeyboardInterrupt, *expected) as error:
+    except ends_program as error:
         report(error)
     except ValueError as error:  # Hydra's for `optim=3`.
         if not str(error).startswith("Config group override"):

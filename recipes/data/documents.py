@@ -14,7 +14,7 @@ _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 def find_files(names: Sequence[str]) -> list[Path]:
     """Files, folders and patterns in the order given, and the files of each sorted by path."""
-    files = []
+    files: list[Path] = []
     for name in map(os.path.expanduser, names):
         is_pattern = glob.escape(name) != name and not os.path.lexists(name)
         paths = sorted(map(Path, glob.glob(name, recursive=True))) if is_pattern else [Path(name)]

@@ -7,7 +7,7 @@ transformers do. One whose `forward` takes `targets` returns its mean loss when 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,15 +28,13 @@ def next_token_loss(model: nn.Module, windows: Tensor) -> Tensor:
     """The mean cross-entropy of predicting each token of `windows` (B, T + 1) but the first."""
     tokens, targets = windows[:, :-1], windows[:, 1:]
     if _takes(type(model).forward, "targets"):
-        loss: Tensor = model(tokens, targets=targets)
-        return loss
+        return cast(Tensor, model(tokens, targets=targets))
     no_cache = {"use_cache": False} if _takes(type(model).forward, "past_key_values") else {}
     if not hasattr(model, "reshard"):
         return _cross_entropy(model(tokens, **no_cache), targets)
     # FSDP hooks what a model returns, and logits with a hook have to be computed in full.
     with model.register_forward_hook(lambda *call: _cross_entropy(call[2], targets), prepend=True):
-        loss = model(tokens, **no_cache)
-    return loss
+        return cast(Tensor, model(tokens, **no_cache))
 
 
 def _cross_entropy(output: Any, targets: Tensor) -> Tensor:

@@ -46,7 +46,8 @@ class TrainedModel:
             return rebuild(checkpoint["architecture"])
         kind = load_class("recipe", self._config["recipe"], Recipe)
         if kind.__init__ is LanguageModel.__init__:
-            return build_model(*kind.model_factory(self._config), self._tokenizer, fused=False)
+            factory, context = kind.model_factory(self._config)
+            return build_model(factory, context, self._tokenizer, fused=False)
         model: nn.Module = kind(self._config).model  # Only its constructor knows its model.
         return model
 

@@ -84,7 +84,7 @@ class Block(nn.Module):
 
     def split_heads(self, features: Tensor) -> Tensor:
         head_width = self.settings.width // self.settings.heads
-        return features.unflatten(-1, (-1, head_width)).transpose(1, 2)
+        return torch.unflatten(features, -1, (-1, head_width)).transpose(1, 2)
 
     def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         a, b = heads.chunk(2, dim=-1)

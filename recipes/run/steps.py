@@ -37,7 +37,7 @@ class AfterStep(Checkpoint):
             return
         assert trainer.val_check_batch
         is_due = is_ending(trainer) or (batch_idx + 1) % trainer.val_check_batch == 0
-        if not (is_due and trainer.enable_validation and sum(trainer.num_val_batches)):
+        if not (is_due and trainer.enable_validation and any(trainer.num_val_batches)):
             self.after_step(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -64,7 +64,8 @@ def build_trainer(recipe: Recipe, hardware: Hardware, steps_done: int) -> tuple[
     chosen = _build_group(config, "callbacks", Callback, dirpath=str(folder.checkpoint.parent))
     _check_callbacks(chosen, folder)
     has_bar = any(isinstance(callback, callbacks.ProgressBar) for callback in chosen.values())
-    loggers = [*_build_group(config, "loggers", Logger, save_dir=str(folder.path)).values()]
+    named = _build_group(config, "loggers", Logger, save_dir=str(folder.path))  # type: ignore[type-abstract]
+    loggers = list(named.values())
     if recipe.run_settings.tensorboard:
         loggers.append(_tensorboard(folder, steps_done))
     if chosen and not loggers:  # Monitors insist on one. Their values are in metrics.csv.
