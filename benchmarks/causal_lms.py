@@ -70,7 +70,8 @@ def examine(name: str) -> dict[str, Any]:
         report = swap(model, example_inputs=inputs, loss=True)
         if expected is not None:
             found = _decoded(model, tokens)
-            torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max())
+            limit = 1e-4 * expected.abs().max().item()
+            torch.testing.assert_close(found, expected, rtol=0, atol=limit)
         before = kernel_calls()
         model(**inputs).loss.backward()
     except Exception as error:

@@ -40,13 +40,14 @@ class Activation:
 
 
 def activation_of_module(module: nn.Module) -> Activation | None:
+    classes: Any = type(module), stock_of(module)
     if gelu := gelu_of(module):
-        return _of_class(type(module), stock_of(module), gelu)
-    if fusions_of(module) or next(module.children(), None) or "forward" in vars(module):
+        return _of_class(*classes, gelu)
+    if fusions_of(module) or list(module.children()) or "forward" in vars(module):
         return None
     is_foreign = not type(module).__module__.startswith("torch.")
     leaf = _formula(module) if is_foreign or isinstance(module, nn.SiLU) else None
-    return _of_class(type(module), type(module), leaf) if isinstance(leaf, Silu) else None
+    return _of_class(*classes, leaf) if isinstance(leaf, Silu) else None
 
 
 def _formula(module: nn.Module) -> Leaf | None:

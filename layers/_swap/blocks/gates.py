@@ -77,8 +77,8 @@ class _Finder:
         self.new |= {place: [] for place in range(found.start, found.end)}
         operands = found.callee, self.source.name(found.activation), found.gate
         self.new[found.end] = [call_step(self.source, last.targets, gating.activate, *operands)]
-        operands = self.source.name(times), *factors, self._joint(found, up)
-        self.new[index] = [call_step(self.source, product.targets, gating.multiply, *operands)]
+        terms = self.source.name(times), *factors, self._joint(found, up)
+        self.new[index] = [call_step(self.source, product.targets, gating.multiply, *terms)]
         *dropouts, linear = self._hand_on(index) or [None]
         if linear is None:
             self.new[index] += [
@@ -113,9 +113,9 @@ class _Finder:
         if isinstance(last.callee, nn.Module):
             is_free = is_applied(last) and end not in self.new and self._is_value(last.operands[1])
             activation = activation_of_module(last.callee) if is_free else None
-            return activation and _Activated(
-                end, end, last.operands[0], activation, last.operands[1]
-            )
+            if activation is None:
+                return None
+            return _Activated(end, end, last.operands[0], activation, last.operands[1])
         return next(self._functions_ending_at(end), None)
 
     def _functions_ending_at(self, end: int) -> Iterator[_Activated]:
@@ -182,7 +182,9 @@ class _Finder:
 
         Gives the names of those children.
         """
-        (variable,), new, children = self.steps[product].targets, {}, []
+        (variable,) = self.steps[product].targets
+        new: dict[int, list[Step]] = {}
+        children: list[str | None] = []
         for index, step in enumerate(self.steps[product + 1 :], product + 1):
             reads = variable in step.reads
             if step.template == "{}.dtype" or (step.template in _LOOKS_ONLY and not reads):
