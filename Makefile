@@ -10,6 +10,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 # Test processes run side by side, so an idle thread must not spin.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
+DEMO := $(BIN)/fusezoo-train experiment=llama data.tokenizer=bpe data.vocab_size=8192 data.batch_size=32 \
+	data.val_tokens=8192 trainer.max_steps=60 trainer.validate_every=20 schedule.warmup_steps=10 \
+	sample.length=0 overwrite=true
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo test lint bench test-cuda test-gpu-check test-nvcc test-install wheel gpu-check clean
@@ -28,9 +31,9 @@ $(VENV)/.development: $(VENV)/.runtime
 	touch $@
 
 demo: build
-	$(BIN)/fusezoo-train layers=stock optim=sgd run_dir=runs/demo/stock overwrite=true
-	$(BIN)/fusezoo-train layers=fused optim=momentum run_dir=runs/demo/fused overwrite=true
-	$(BIN)/fusezoo-compare runs/demo/stock runs/demo/fused --out runs/demo --tolerance 1e-4
+	$(DEMO) layers=stock optim=adamw run_dir=runs/demo/stock
+	$(DEMO) layers=fused optim=merged_adamw run_dir=runs/demo/fused
+	$(BIN)/fusezoo-compare runs/demo/stock runs/demo/fused --out runs/demo
 
 test: build $(VENV)/.development
 	$(PYTEST) -n $(JOBS) $(ARGS)
