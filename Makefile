@@ -12,7 +12,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 DEMO := $(BIN)/fusezoo-train experiment=llama data.tokenizer=bpe data.vocab_size=8192 data.batch_size=32 \
 	data.val_tokens=8192 trainer.max_steps=60 trainer.validate_every=20 schedule.warmup_steps=10 \
-	sample.length=0 overwrite=true
+	optim.max_grad_norm=null sample.length=0 overwrite=true
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo test lint bench test-cuda test-gpu-check test-nvcc test-install wheel gpu-check clean

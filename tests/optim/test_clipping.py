@@ -48,6 +48,13 @@ def test_norm_of_every_dtype_size_and_layout(backend, dtype, layout):
     assert found == pytest.approx(exact, rel=1e-14 if dtype == torch.float64 else 3e-7)
 
 
+def test_the_norms_error_does_not_grow_with_the_tensor(backend):
+    """Only blocks are summed in float32. One running sum gives 102.438 for the larger."""
+    small, large = (measure(backend, [torch.full((n, n), 0.1)])[0] for n in (256, 1024))
+    assert large == pytest.approx(4 * small, rel=1e-7)
+    assert f"{large:.3f}" == "102.400"
+
+
 def test_norm_of_more_tensors_than_one_gpu_launch_takes(backend):
     grads = [torch.randn(3) for _ in range(150)] + [torch.randn(3).to(d) for d in FLOAT_DTYPES]
     found, exact = measure(backend, grads)
