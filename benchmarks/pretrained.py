@@ -9,25 +9,11 @@ import torch
 import transformers
 from torch import Tensor
 
+from benchmarks.steps.profile import kept_for_backward
 from benchmarks.timing import interleaved
 from fusezoo.layers import swap
 
 PROMPT = "The river froze early that year, and the mill"
-
-
-def saved_bytes(model: Any, tokens: Tensor) -> int:
-    """The memory that one forward pass keeps alive for backward, apart from the parameters."""
-    storages: dict[int, torch.UntypedStorage] = {}
-
-    def keep(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        model(tokens, labels=tokens, use_cache=False)
-    for parameter in model.parameters():
-        storages.pop(parameter.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in storages.values())
 
 
 def _step(model: Any, tokens: Tensor) -> None:
@@ -65,7 +51,11 @@ def main() -> None:
     _compare(f"{options.new_tokens} greedy tokens, the same from both", decode, options.seconds)
 
     tokens = torch.randint(stock.config.vocab_size, (1, options.tokens))
-    before, after = (saved_bytes(model.train(), tokens) / 2**20 for model in models.values())
+    before, after = (
+        kept_for_backward(model, partial(model.train(), tokens, labels=tokens, use_cache=False))
+        / 2**20
+        for model in models.values()
+    )
     print(
         f"Kept for backward: stock {before:.0f} MiB, swapped {after:.0f} MiB, {after / before:.0%}"
     )

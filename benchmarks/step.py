@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
+from benchmarks.steps.profile import kept_for_backward
 from fusezoo.recipes.gpt.model import next_token_loss
 from fusezoo.recipes.gpt.recipe import LanguageModel
 from fusezoo.recipes.optimization import Optimization
@@ -44,16 +44,6 @@ def training_step(
 
 
 def saved_bytes(layers: str, *, dropout: float) -> int:
-    """The memory that one forward pass keeps alive for backward, apart from the parameters."""
     recipe = _recipe(layers, dropout)
-    storages: dict[int, torch.UntypedStorage] = {}
-
-    def keep(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        next_token_loss(recipe.model, recipe.make_batch(1, 0, 1))
-    for parameter in recipe.parameters():
-        storages.pop(parameter.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in storages.values())
+    batch = recipe.make_batch(1, 0, 1)
+    return kept_for_backward(recipe, lambda: next_token_loss(recipe.model, batch))

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import accumulate
 
+import torch
+from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
@@ -23,6 +25,21 @@ def peak_bytes(step: Callable[[], object]) -> int:
     events = profiler.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return max(accumulate((size for _, size in changes), initial=0))
+
+
+def kept_for_backward(model: nn.Module, forward: Callable[[], object]) -> int:
+    """The memory that one forward pass keeps alive for backward, apart from the parameters."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        forward()
+    for parameter in model.parameters():
+        storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
 
 
 def time_shares(step: Callable[[], object]) -> dict[str, float]:
