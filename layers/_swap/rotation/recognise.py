@@ -9,7 +9,7 @@ import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -71,7 +71,7 @@ def _override(stock: type[nn.Module], name: str, attempt: Method, hold: Method) 
 def _fused(stock: type[nn.Module], name: str, new: dict[str, Method], hold: Method) -> Method:
     function = layers_of(getattr(stock, name))[-1]
     # Given a `__name__`, torch.compile would look each global up in the module of that name.
-    names = _globals_of(function) | new | {"__builtins__": function.__builtins__}  # type: ignore[attr-defined]
+    names = _globals_of(function) | new | {"__builtins__": cast(Any, function).__builtins__}
     run = rewrap(getattr(stock, name), copy_of(function, names=names))
 
     def fused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
