@@ -46,7 +46,7 @@ def _self_tests(drops: bool) -> dict[str, Callable[["Tensor", "Tensor"], "Tensor
         "geglu": lambda x, v: ops.geglu(x, x.sin() * v),
         "rotary": lambda x, v: ops.rotary(x * v, v.detach()[:4].cos(), v.detach()[:4].sin()),
         "attention": lambda x, v: ops.attention(x, x.sin(), x * v, is_causal=True),
-        "cross_entropy": lambda x, v: ops.cross_entropy(x + v, x.argmin(1), reduction="none"),
+        "cross_entropy": lambda x, v: ops.cross_entropy(x * v, x.argmin(1), reduction="none"),
         "linear_cross_entropy": lambda x, v: ops.linear_cross_entropy(
             x, x[0], x.argmin(2), linear_bias=v, reduction="none"
         ),
