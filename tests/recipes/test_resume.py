@@ -93,7 +93,10 @@ def test_a_second_ctrl_c_aborts_but_an_echo_of_the_first_does_not():
             signal.raise_signal(signal.SIGINT)
 
 
-def test_a_second_ctrl_c_exits_with_130(tmp_path, capsys):
+def test_a_second_ctrl_c_exits_with_130(tmp_path, capsys, request):
+    # A process that a shell starts in the background inherits SIG_IGN.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with fault("abort", step=5):
         assert "interrupted" in failure(capsys, train, tmp_path, FAULTY, code=130)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
