@@ -55,7 +55,8 @@ def test_evenly_spaced_rows_are_read_where_they_lie(op, dtype, width, layout, gp
             return dense[:1, :1].expand(dense.shape)
         if layout == "one token":
             return torch.stack([dense * torch.nan, dense], 2)[:, :, 1]
-        return torch.cat([dense * torch.nan, dense, dense[..., :8] * torch.nan], 2)[..., width:-8]
+        parts = [dense * torch.nan, dense, dense[..., :8] * torch.nan]
+        return torch.cat(parts, 2)[..., dense.shape[-1] : -8]
 
     inputs = [spaced(t).requires_grad_() for t in op.inputs((2, 2, width), dtype, gpu.device)]
     grads = [spaced(grad) for grad in run(op, inputs)[1]]
