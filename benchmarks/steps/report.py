@@ -24,7 +24,7 @@ _BARS = {
     OURS_ON_MKL: ("fusezoo without oneDNN", "#9ecae1"),
     OURS: ("fusezoo", "#2171b5"),
 }
-_LONGEST_BAR = 4  # a widened bfloat16 step would flatten the others
+_LONGEST_BAR = 6  # a widened bfloat16 step would flatten the others
 
 
 def _ratios(figures: dict[str, Figures], name: str) -> tuple[float, float]:
