@@ -14,7 +14,8 @@ COUNT = 4096
 ORDERS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 QUICK_ORDERS = (4, 16)
 LARGE_ORDERS = (256, 512, 1024)
-MID_SIZED = ((1, 96), (32, 100), (8, 200))  # count, order
+# Count and order. With the thread count set, torch fails on a batch of order 150 or more.
+MID_SIZED = ((1, 96), (32, 100), (8, 144))
 SINGULAR = ((1024, 8), (32, 100), (1, 256))
 
 Op = Callable[[Tensor], Tensor]

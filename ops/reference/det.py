@@ -19,6 +19,9 @@ from fusezoo.ops.reference._unbounded import Unbounded, det_and_cofactors
 _MEDIUM, _LARGE = 16, 128
 # With entries within 2**±200, a zero pivot is no underflow, and 2**-600 is as good as zero.
 _TAME, _NEGLIGIBLE = 2.0**200, 2.0**-600
+# From order 150 MKL starts threads within torch's threads over the batch. Once
+# `torch.set_num_threads` has been called, that hangs or gives garbage (pytorch/pytorch#141358).
+_LARGEST_BATCHED = 128
 
 
 class Factors(NamedTuple):
@@ -66,6 +69,10 @@ def gradient(matrices: Tensor, factors: Factors, weight: Tensor, log: bool) -> T
 
 
 def _lu(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    n = matrices.shape[-1]
+    if matrices.is_cpu and n > _LARGEST_BATCHED and matrices.numel() > n * n:
+        lus, orders = zip(*map(_lu, matrices), strict=True)
+        return torch.stack([lu.mT for lu in lus]).mT, torch.stack(orders)
     # LAPACK is column-major, so the transpose of a contiguous matrix is the cheap one to factor.
     lu, pivots, _ = torch.linalg.lu_factor_ex(matrices.mT)
     return lu, pivots

@@ -1,5 +1,10 @@
 """Values and first derivatives of det and slogdet on ordinary input, on every backend."""
 
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,6 +12,7 @@ from torch.testing import assert_close
 from fusezoo.ops.det import det, slogdet
 from tests.ops.exact_det import value_and_gradient
 
+ROOT = Path(__file__).parents[2]
 REAL = [torch.float32, torch.float64]
 COMPLEX = [torch.complex64, torch.complex128]
 BOTH_KERNELS = ("det_forward", "det_backward")
@@ -28,7 +34,9 @@ def well_conditioned(*shape, dtype=torch.float32):
 
 def check_against_float64(input, device):
     wide = input.to(torch.promote_types(input.dtype, torch.float64))
-    expected, inverse = torch.linalg.det(wide), torch.linalg.inv(wide).mH
+    # By NumPy, as torch's LU cannot be relied on for a large batch.
+    expected = torch.as_tensor(np.linalg.det(wide.numpy(force=True)))
+    inverse = torch.from_numpy(np.linalg.inv(wide.numpy(force=True))).mH
     weight = torch.randn(input.shape[:-2], dtype=input.dtype)
     bound = 8 * input.shape[-1] * torch.finfo(input.dtype).eps
     input = input.to(device)
@@ -106,6 +114,20 @@ def test_bits_do_not_depend_on_batch_or_threads(kernel_backend, op, count, n):
         torch.set_num_threads(threads)
     assert_close(*results, rtol=0, atol=0, equal_nan=True)
     assert_close(value_and_gradient(op, input[4]), [x[4] for x in results[0]], rtol=0, atol=0)
+
+
+def test_large_batches_after_the_thread_count_was_set():
+    """torch's own LU can hang on them, so they get a process of their own."""
+    script = f"""
+import torch
+from {__name__} import check_against_float64, well_conditioned
+
+torch.manual_seed(0)
+torch.set_num_threads(2)
+check_against_float64(well_conditioned(2, 2, 260, dtype=torch.float64), "cpu")
+check_against_float64(well_conditioned(3, 150, dtype=torch.complex128), "cpu")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=120)
 
 
 @pytest.mark.parametrize("dtype", [*REAL, torch.complex64])
