@@ -11,6 +11,7 @@ from fusezoo.ops._core.layouts import detour
 from fusezoo.ops._core.paths import device_type
 from fusezoo.ops.attention import paths, shapes
 from fusezoo.ops.attention.shapes import OP
+from fusezoo.ops.reference._precision import under_autocast
 
 __all__ = ["attention"]
 
@@ -62,9 +63,8 @@ def attention(
         )
 
     shapes.check_operands(query, key, value, attn_mask)
-    device = device_type(query)
-    if device != "meta" and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
+    if under_autocast(query):
+        dtype = torch.get_autocast_dtype(device_type(query))
         query, key, value = (
             tensor if tensor.dtype == torch.float64 else tensor.to(dtype)
             for tensor in (query, key, value)

@@ -18,7 +18,7 @@ from fusezoo.ops.cross_entropy import rows
 from fusezoo.ops.cross_entropy.sweep import sweep
 from fusezoo.ops.cross_entropy.targets import Options, divisor_of, reduced
 from fusezoo.ops.reference import cross_entropy as reference
-from fusezoo.ops.reference._precision import compute_dtype
+from fusezoo.ops.reference._precision import compute_dtype, under_autocast
 
 _NO_GRADIENTS = (False, False, False)
 # A CPU rounds 16-bit products, which is not worth it for a smaller layer.
@@ -118,9 +118,8 @@ _LINEAR_CROSS_ENTROPY: Op[Tensor] = Op(
 
 def autocast_dtype(input: Tensor) -> torch.dtype | None:
     """The dtype to which autocast would now cast the operands of `input`'s product."""
-    device = device_type(input)
-    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_cast and input.dtype != torch.float64 else None
+    is_cast = under_autocast(input) and input.dtype != torch.float64
+    return torch.get_autocast_dtype(device_type(input)) if is_cast else None
 
 
 def _operand(input: Tensor, linear_weight: Tensor) -> torch.dtype:

@@ -11,6 +11,7 @@ from fusezoo.ops._core.layouts import detour
 from fusezoo.ops._core.op import Op
 from fusezoo.ops._core.private import is_exporting, is_intercepted, opaque_to_dynamo
 from fusezoo.ops.det import derivatives, values
+from fusezoo.ops.reference._precision import under_autocast
 
 __all__ = ["det", "slogdet"]
 
@@ -73,7 +74,7 @@ def slogdet(input: Tensor) -> SlogDetResult:
 def round_like(result: Tensor, input: Tensor) -> Tensor:
     """Rounds a wider result to the precision of `input`, unless autocast wants its float32."""
     dtype = input.dtype
-    if values.under_autocast(input):
+    if under_autocast(input):
         dtype = _COMPUTE_DTYPES[dtype]
     return result.to(dtype if result.is_complex() or not dtype.is_complex else dtype.to_real())
 

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusezoo.ops._core.paths import device_type, use_kernel
+from fusezoo.ops._core.paths import use_kernel
 from fusezoo.ops._core.schemas import define, dense_like
 from fusezoo.ops.reference import det as reference
+from fusezoo.ops.reference._precision import under_autocast
 
 _KERNEL_DTYPES = (torch.float32, torch.float64)
 _MAX_CPU_ORDER, _MAX_CUDA_ORDER = 256, 32
@@ -89,10 +90,6 @@ def _with_rows(matrices: Tensor, rows: Tensor, start: int) -> Tensor:
     """Copies (count, ..., n, n) of `matrices`, where copy i has `rows[..., i]` as row start + i."""
     *batch, n, count = rows.shape
     return matrices.expand(count, *batch, n, n).diagonal_scatter(rows, start, 0, -2)
-
-
-def under_autocast(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(device_type(tensor))
 
 
 def sandwich(left: Tensor, middle: Tensor, right: Tensor) -> Tensor:

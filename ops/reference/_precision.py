@@ -10,3 +10,9 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(compute_dtype(tensor.dtype))
+
+
+def under_autocast(tensor: Tensor) -> bool:
+    # torch 2.11 cannot compile `torch.amp.is_autocast_available`.
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    return device != "meta" and torch.is_autocast_enabled(device)

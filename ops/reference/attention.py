@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from fusezoo.ops.reference._precision import widened
+from fusezoo.ops.reference._precision import under_autocast, widened
 
 
 def causal_mask(query: Tensor, key: Tensor) -> Tensor:
@@ -28,9 +28,9 @@ def attention(
     if key.shape[1] != query.shape[1]:
         group = query.shape[1] // key.shape[1]
         key, value = (widened(tensor).repeat_interleave(group, 1) for tensor in (key, value))
-    device = query.device.type
-    casts = device != "meta" and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if casts else nullcontext():
+    with (
+        torch.autocast(query.device.type, enabled=False) if under_autocast(query) else nullcontext()
+    ):
         factor = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
         scores = (widened(query) * factor) @ widened(key).mT
         if mask is not None and mask.dtype == torch.bool:

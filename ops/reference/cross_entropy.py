@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusezoo.ops.reference._precision import widened
+from fusezoo.ops.reference._precision import under_autocast, widened
 
 
 def _log_softmax(logits: Tensor, cap: float) -> Tensor:
@@ -57,9 +57,8 @@ def soft_row_losses(
 def logits_of(input: Tensor, linear_weight: Tensor, bias: Tensor | None) -> Tensor:
     """In float32 or wider, under autocast too."""
     input = widened(input)
-    device = input.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        with torch.autocast(device, enabled=False):
+    if under_autocast(input):
+        with torch.autocast(input.device.type, enabled=False):
             return logits_of(input, linear_weight, bias)
     logits = input @ linear_weight.to(input.dtype).T
     return logits if bias is None else logits + bias.to(input.dtype)
