@@ -94,6 +94,11 @@ def opaque_to_dynamo(function: Callable[..., Any]) -> Any:
     return getattr(torch._dynamo, "nonstrict_trace", compiler.disable)(function)
 
 
+def is_compiler_at_work() -> bool:
+    """Outside traced code, torch 2.11's `is_compiling` is false while Dynamo makes its guards."""
+    return compiler.is_compiling() or bool(_find("_guards.CompileContext.try_get", bool)())
+
+
 def graph_in_progress() -> str:
     """While Dynamo traces: a constant that tells this graph from others."""
     return str(_find("_guards.CompileContext.current_compile_id", str)())

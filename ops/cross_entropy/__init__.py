@@ -53,7 +53,7 @@ def cross_entropy(
             label_smoothing=label_smoothing,
             softcap=softcap,
         )
-    if hasattr(type(input), "_fusezoo_cross_entropy"):  # the logits of swap(loss=True)
+    if hasattr(input, "_fusezoo_cross_entropy"):  # the logits of swap(loss=True)
         return input._fusezoo_cross_entropy(  # type: ignore[attr-defined, no-any-return]
             target,
             weight,

@@ -48,7 +48,7 @@ class Deferred(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if is_compiling() and not is_dynamo_compiling():  # the compiler is describing an input
+        if not is_dynamo_compiling() and private.is_compiler_at_work():  # it describes an input
             return super().__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
         return _dispatch(func, args, kwargs or {})
 
