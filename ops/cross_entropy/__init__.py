@@ -54,7 +54,7 @@ def cross_entropy(
             softcap=softcap,
         )
     if hasattr(input, "_fusezoo_cross_entropy"):  # the logits of swap(loss=True)
-        return input._fusezoo_cross_entropy(  # type: ignore[attr-defined, no-any-return]
+        return input._fusezoo_cross_entropy(  # type: ignore[no-any-return]
             target,
             weight,
             ignore_index=ignore_index,
