@@ -24,7 +24,6 @@ from fusezoo.ops.attention.paths import torch_is_faster
 
 WITHOUT_DROPOUT = "attention without dropout"
 _TORCHS = functional.scaled_dot_product_attention
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 # By item size: from how many cached tokens times features the kernel saves more than a mode costs.
 _LONG_CACHE = {2: 2**18, 4: 2**23, 8: 2**23}
 _torch_drops = False
@@ -110,12 +109,19 @@ def _is_recomputed_outside() -> bool:
     """
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
-    frame = inspect.currentframe()
+    frame, forwards = inspect.currentframe(), set(_forward_codes(torch.autograd.Function))
     while frame and frame.f_code is not redirected.__code__:
-        if frame.f_code is _APPLY:
+        if id(frame.f_code) in forwards:
             return True
         frame = frame.f_back
     return False
+
+
+def _forward_codes(base: type[torch.autograd.Function]) -> Iterator[int]:
+    """Their ids, for every subclass. From torch 2.14 on, `apply` has no frame to look for."""
+    for function in base.__subclasses__():
+        yield id(getattr(inspect.unwrap(function.forward), "__code__", None))
+        yield from _forward_codes(function)
 
 
 def _is_written_out_by_torch(
