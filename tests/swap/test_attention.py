@@ -226,6 +226,8 @@ def test_an_output_may_be_viewed_and_overwritten_where_torchs_may(attend):
     stock = Overwriting(attend)
     model, _ = swapped_copy(stock)
     inputs = {"x": torch.randn(2, 260, WIDTH)}
+    if not attend(*stock.heads(inputs["x"])).is_contiguous():
+        pytest.skip("this torch's own output cannot be viewed")
     assert attentions_run(lambda: assert_matches_float64(model, stock, inputs)) == 1
 
 
