@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial, reduce
+from itertools import islice
 from typing import Any, TypeVar, cast
 
 import torch
@@ -99,11 +100,37 @@ def is_compiler_at_work() -> bool:
     return compiler.is_compiling() or bool(_find("_guards.CompileContext.try_get", bool)())
 
 
-def graph_in_progress() -> str:
-    """While Dynamo traces: a constant that tells this graph from others."""
-    return str(_find("_guards.CompileContext.current_compile_id", str)())
+def _traced_nodes() -> Any:
+    try:
+        return _find("_dynamo.symbolic_convert.tls").current_tx.output.graph.nodes
+    except AttributeError:
+        return None
 
 
+def graph_length() -> int:
+    """While Dynamo traces: how many nodes it has made so far."""
+    return len(_traced_nodes() or ())
+
+
+def graph_in_progress(length: int) -> str:
+    """While Dynamo traces: a constant that tells this graph from others, or "" if unknown.
+
+    It changes at a write to a floating tensor among the first `length` nodes, because Dynamo
+    hides some writes from a tensor subclass, as `torch.relu_(x)` and `x[i] = 0`.
+    """
+    if (nodes := _traced_nodes()) is None:
+        return ""
+    writes = sum(
+        version(tensor) or 0
+        for node in islice(nodes, length)
+        if isinstance(tensor := node.meta.get("example_value"), Tensor)
+        and tensor.is_floating_point()
+        and tensor.dim() > 0
+    )
+    return f"{_find('_guards.CompileContext.current_compile_id', str)()}, {writes}"
+
+
+graph_length._dynamo_marked_constant = True  # type: ignore[attr-defined]
 graph_in_progress._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

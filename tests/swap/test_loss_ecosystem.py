@@ -11,8 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fusezoo.layers import swap
 from tests.optim.ranks import on_two_ranks
-from tests.swap.models import assert_same_results, build, kernels_run
-from tests.swap.test_loss import (
+from tests.swap.losses import (
     COMPUTED,
     FUSED,
     TOKENS,
@@ -23,6 +22,7 @@ from tests.swap.test_loss import (
     outcome,
     tiny_twins,
 )
+from tests.swap.models import assert_same_results, build, kernels_run
 
 
 def twins(name, **overrides):
@@ -147,7 +147,11 @@ def test_one_compiled_graph_that_never_computes_the_logits(name, compiler):
         late.argmax()
 
 
-@pytest.mark.parametrize("name", ["transposed", "capped", "written"])
+# Dynamo does not show these to a tensor subclass, or not in every release.
+HIDDEN_USES = ["written", "scaled in place", "clipped in place", "row by row", "our op by row"]
+
+
+@pytest.mark.parametrize("name", ["transposed", "capped", *HIDDEN_USES])
 @pytest.mark.parametrize("compiled", ["model", "loss", "step"])
 def test_a_hand_written_loss_on_either_side_of_the_compiler(name, compiled):
     finish = (FUSED | COMPUTED)[name]
@@ -167,6 +171,16 @@ def test_a_hand_written_loss_on_either_side_of_the_compiler(name, compiled):
     assert ("cross_entropy_both" in kernels) == (name == "capped" and compiled != "model") or (
         (name, compiled) == ("transposed", "loss")
     )
+
+
+@pytest.mark.parametrize("name", HIDDEN_USES)
+def test_adding_zero_takes_a_compiled_models_logits_into_another_graph(name):
+    stock, swapped = tiny_twins()
+    torch.compiler.reset()
+    swapped.compile(backend="aot_eager")
+    finish = torch.compile(lambda x: COMPUTED[name](x + 0, TOKENS), backend="aot_eager")
+    expected = outcome(stock, COMPUTED[name](stock(TOKENS), TOKENS))
+    assert_same_results(outcome(swapped, finish(swapped(TOKENS))), expected, 1e-11)
 
 
 def test_a_graph_break_before_the_loss_computes_the_logits_once():

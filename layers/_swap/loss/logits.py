@@ -56,6 +56,8 @@ class Deferred(Tensor):
         self, target: Tensor, weight: Tensor | None, **options: Any
     ) -> Tensor:
         """What `ops.cross_entropy` does with these."""
+        if not _is_deferred(self):
+            return cross_entropy(_values_of(self), target, weight, **options)
         form, call = self.form, self.value.call
         is_capped_twice = form.outer is not None and options.get("softcap") is not None
         if (
@@ -102,6 +104,19 @@ class _Linked(Deferred):
 
         return func(*_replaced(args, computed), **_replaced(kwargs or {}, computed))
 
+    # Dynamo 2.13 recurses without end on these operators, unless they are written in Python.
+    def __imul__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self.mul_(other)
+
+    def __itruediv__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self.div_(other)
+
+    def __ifloordiv__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self.floor_divide_(other)
+
+    def __imod__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self.remainder_(other)
+
 
 class _Link(torch.autograd.Function):
     """Takes the gradient that comes to a deferred tensor itself, and not to its values."""
@@ -138,11 +153,16 @@ class _Filled(torch.autograd.Function):
         return grad
 
 
+def _is_deferred(item: Any) -> bool:
+    """Dynamo gives the rows of logits that it iterates over their class, and nothing else."""
+    return isinstance(item, Deferred) and hasattr(item, "value")
+
+
 def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     output = NotImplemented
     if func is functional.cross_entropy:
         output = fused_cross_entropy(*args, **kwargs)
-    elif args and isinstance(args[0], Deferred) and not args[0].value.call.is_computed():
+    elif args and _is_deferred(args[0]) and not args[0].value.call.is_computed():
         output = _without_values(func, args[0], args[1:], kwargs)
     if output is NotImplemented:
         return func(*_with_values(args), **_with_values(kwargs))
@@ -209,7 +229,8 @@ def _deferred(form: Form, value: Value) -> Deferred:
     call = value.call
     if is_compiling():
         call.compute()
-        call.graph = private.graph_in_progress()
+        call.graph_length = private.graph_length()
+        call.graph = private.graph_in_progress(call.graph_length)
         return _wrapped(value.tensor, form, value)
     logits: Deferred = _Link.apply(form, value, call.input, call.weight, call.bias)  # type: ignore[no-untyped-call]
     logits.form, logits.value, logits.link = form, value, _node_of(logits)
@@ -224,6 +245,8 @@ def _wrapped(tensor: Tensor, form: Form, value: Value) -> Deferred:
 
 def without_logits(logits: Deferred) -> Deferred:
     """While compiling: if a loss has gone round them, the same logits with no values behind."""
+    if not _is_deferred(logits):
+        return logits
     call = logits.value.call
     if not call.is_fused or call.is_computed():
         return logits
@@ -302,8 +325,12 @@ def _watch(logits: Deferred, hook: Any = None) -> Any:
 
 
 def _values_of(logits: Deferred) -> Tensor:
+    if not _is_deferred(logits):
+        with private.past_function_modes():
+            return logits.view_as(logits)
     value = logits.value
-    if not is_compiling() and value.requires_grad and logits.link is None and not value.call.graph:
+    is_unlinked = logits.link is None and value.call.graph is None
+    if not is_compiling() and value.requires_grad and is_unlinked:
         _refuse_custom_function()
     value.call.read()
     if _is_adopted(logits):

@@ -54,6 +54,7 @@ class Call:
         self.is_fused = False  # whether a loss has gone round the logits
         self.is_read = False
         self.graph: str | None = None  # the one that holds the logits, and may yet drop them
+        self.graph_length = 0
         self.values: list[Any] = []  # those still to be computed
 
     @staticmethod
@@ -77,7 +78,9 @@ class Call:
     def is_computed(self) -> bool:
         if self.is_read or self.graph is None:
             return self.is_read
-        return not is_dynamo_compiling() or self.graph != graph_in_progress()
+        if not (self.graph and is_dynamo_compiling()):
+            return True
+        return self.graph != graph_in_progress(self.graph_length)
 
     def under_its_autocast(self) -> AbstractContextManager[Any]:
         if autocast_dtype(self.input) == self.autocast:
