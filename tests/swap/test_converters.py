@@ -113,6 +113,7 @@ def test_fx_runs_a_hook_once_and_follows_eval():
     assert fx.symbolic_trace(swapped).eval()(torch.ones(9)).tolist() == [2] * 9
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("leaf", LEAVES)
 def test_torchscript_says_to_undo(leaf):

@@ -78,6 +78,8 @@ def test_logits_stay_deferred_on_their_way_to_the_loss(name, inside):
 @pytest.mark.parametrize("inside", [False, True], ids=["outside", "inside"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_any_other_use_gets_the_logits_and_their_gradient(name, inside):
+    if name == "script" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     finish = COMPUTED[name]
     stock, swapped = tiny_twins(*[finish] * inside)
     agree(stock, swapped, lambda m: m(TOKENS, TOKENS) if inside else finish(m(TOKENS), TOKENS))

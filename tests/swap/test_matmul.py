@@ -210,7 +210,7 @@ def test_it_is_checked_copied_pickled_and_traced(products):
         torch.testing.assert_close(twin(input), expected)
         assert products == {"onednn": 2}
     for traced in (
-        torch.jit.script(model),
+        *([torch.jit.script(model)] if hasattr(torch.jit, "script") else []),
         torch.fx.symbolic_trace(model),
         torch.export.export(model, (input,)).module(),
         torch.compile(model, fullgraph=True, backend="aot_eager"),
