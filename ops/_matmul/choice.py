@@ -26,6 +26,9 @@ MIN_RESCUED = 2**18  # the same, in the layouts where torch's own loops are slow
 MIN_ROWS = 32  # with fewer, reading the weight is the work, and to convert or pack it only adds
 MIN_FEATURES = 64
 FEW_ROWS = 128
+# The most terms that oneDNN is given to sum. Up to torch 2.15 it sums in blocks of its own; since
+# then in one chain, whose error grows with the depth.
+ONEDNN_DEPTH = 2048 if torch.__version__ >= "2.16" else None
 
 
 @dataclass(frozen=True)

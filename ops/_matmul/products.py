@@ -3,6 +3,8 @@
 Where an op is given `out=` for no other reason, that keeps autocast away from it.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -84,6 +86,17 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    depth = left.shape[1]
+    if choice.ONEDNN_DEPTH is None or depth <= choice.ONEDNN_DEPTH:
+        return _in_one_call(left, right, bias)
+    first, *rest = _slices(depth, math.ceil(depth / math.ceil(depth / choice.ONEDNN_DEPTH)))
+    total = _in_one_call(left[:, first], right[first], bias)
+    for inner in rest:
+        total += _in_one_call(left[:, inner], right[inner], None)
+    return total
+
+
+def _in_one_call(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     # The op has a slow path for weights that are dense in no order.
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     weight = (right if is_dense else right.clone()).T

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fusezoo.ops import _matmul
+from fusezoo.ops._core import private
 from fusezoo.ops._matmul import choice, products
 from tests.processors import FEATURES, processor, without_onednn
 
@@ -82,6 +83,31 @@ def test_without_avx512_onednn_takes_only_a_few_rows_and_no_weight_gradient(rows
     assert calls["onednn"] == products
     assert input.grad.eq(2048).all()
     assert weight.grad.eq(rows).all()
+
+
+@given(SIZES, LAYOUTS, LAYOUTS, st.integers(1, 80))
+def test_onednn_sums_no_more_terms_than_its_limit(sizes, left_layout, right_layout, limit):
+    left, right = laid_out(sizes[:2], left_layout), laid_out(sizes[1:], right_layout)
+    bias = torch.randn(sizes[2])
+    with (
+        processor(),
+        mock.patch.object(choice, "ONEDNN_DEPTH", limit),
+        mock.patch.object(private, "onednn_linear", wraps=private.onednn_linear) as onednn,
+    ):
+        found = _matmul.product(left, right, bias)
+    depths = [call.args[0].shape[1] for call in onednn.call_args_list]
+    assert max(depths) <= limit
+    assert sum(depths) == sizes[1]
+    assert_rounded_once(found, left.double() @ right.double() + bias, FLOAT)
+
+
+def test_the_error_of_a_deep_product_does_not_grow_with_its_depth():
+    left, right = torch.randn(192, 2**15), torch.randn(2**15, 256)
+    with processor("zen 5") as calls:
+        found = _matmul.product(left, right)
+    exact = left.double() @ right.double()
+    assert calls["onednn"] == 1
+    assert (found - exact).norm() < 1e-6 * exact.norm()
 
 
 def test_arm_widens_what_it_has_no_instructions_for_and_an_unknown_processor_nothing():
