@@ -1,7 +1,7 @@
 """SwiGLU and GeGLU at the ends of the range, and on operands that lie apart."""
 
 import math
-from decimal import Decimal, localcontext
+from decimal import Context, Decimal, localcontext
 
 import pytest
 import torch
@@ -45,7 +45,7 @@ def activation(name, x):
 def exact(name, gates, ups, grads):
     """Rows of outputs and of both gradients."""
     rows = []
-    with localcontext(prec=40):
+    with localcontext(Context(prec=40)):
         for gate, up, grad in zip(gates.tolist(), ups.tolist(), grads.tolist(), strict=True):
             (value, slope), up, grad = activation(name, gate), Decimal(up), Decimal(grad)
             rows.append([float(value * up), float(grad * up * slope), float(grad * value)])
