@@ -3,11 +3,12 @@
 from fusezoo.ops._matmul import choice
 from fusezoo.ops._matmul.choice import describe, may_pay, operand_dtype
 from fusezoo.ops._matmul.layer import fastest_linear, linear, linear_if_faster, suits
-from fusezoo.ops._matmul.products import multiply_into, product
+from fusezoo.ops._matmul.products import even_slices, multiply_into, product
 
 __all__ = [
     "choice",
     "describe",
+    "even_slices",
     "fastest_linear",
     "linear",
     "linear_if_faster",

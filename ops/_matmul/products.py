@@ -3,8 +3,6 @@
 Where an op is given `out=` for no other reason, that keeps autocast away from it.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -89,7 +87,7 @@ def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tenso
     depth = left.shape[1]
     if choice.ONEDNN_DEPTH is None or depth <= choice.ONEDNN_DEPTH:
         return _in_one_call(left, right, bias)
-    first, *rest = _slices(depth, math.ceil(depth / math.ceil(depth / choice.ONEDNN_DEPTH)))
+    first, *rest = even_slices(depth, choice.ONEDNN_DEPTH)
     total = _in_one_call(left[:, first], right[first], bias)
     for inner in rest:
         total += _in_one_call(left[:, inner], right[inner], None)
@@ -127,6 +125,13 @@ def _summed(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     if total is None:
         return torch.mm(left, right, out=left.new_empty(left.shape[0], right.shape[1]))
     return total.addmm_(left, right)
+
+
+def even_slices(size: int, most: int) -> list[slice]:
+    """As few as `most` allows, and of about one length."""
+    count = -(-size // most)
+    step = min(-(-size // (16 * count)) * 16, most) if size else 1
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def _slices(size: int, step: int) -> list[slice]:

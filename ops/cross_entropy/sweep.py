@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusezoo.ops._core.schemas import define
-from fusezoo.ops._matmul import multiply_into
+from fusezoo.ops._matmul import even_slices, multiply_into
 from fusezoo.ops.cross_entropy.rows import both_kernel, forward_kernel
 from fusezoo.ops.reference._precision import compute_dtype
 
@@ -28,13 +28,6 @@ _scratch = define(
 Swept = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-def _slices(size: int, most: int) -> list[slice]:
-    """As few as `most` allows, and of about one length."""
-    count = -(-size // most)
-    step = min(-(-size // (16 * count)) * 16, most) if size else 1
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
-
-
 def _skips_ignored_rows(input: Tensor) -> bool:
     """Elsewhere, to count them would make the host wait."""
     return input.is_cpu
@@ -52,10 +45,10 @@ def _chunks(
     counts = target != ignore_index
     if _skips_ignored_rows(input):
         kept = counts.nonzero()[:, 0]
-        for part in _slices(len(kept), most):
+        for part in even_slices(len(kept), most):
             yield kept[part], input.index_select(0, kept[part])
     else:
-        for part in _slices(len(input), most):
+        for part in even_slices(len(input), most):
             # A NaN in an ignored row must not reach the weight's gradient.
             yield part, torch.where(counts[part, None], input[part], 0)
 
@@ -92,7 +85,8 @@ def _sweep(
         gain = _gain(upstream, target, weight, ignore_index)
     upstream = upstream * gain
 
-    tiles = _slices(classes, max((_CPU_TILE if input.is_cpu else _GPU_TILE) // max(features, 1), 1))
+    tile_size = _CPU_TILE if input.is_cpu else _GPU_TILE
+    tiles = even_slices(classes, max(tile_size // max(features, 1), 1))
     if operand.itemsize < linear_weight.itemsize:
         linear_weight = linear_weight.to(operand)
     space = narrow_space = None
